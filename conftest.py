@@ -8,7 +8,10 @@ import pytest
 
 import optax_sign
 
-jax.config.update("jax_num_cpu_devices", 8)
+# Most users have one device, and so have these tests. test_devices.py starts the rest.
+collect_ignore = ["tests/devices"]
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
@@ -25,6 +28,13 @@ def x64():
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def lenient():
+    """For tests of other libraries' code that needs JAX's usual promotion."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from optax_sign._optimizers import (
     scale_by_addsign,
     scale_by_powersign,
 )
-from optax_sign._weights import round_stochastically
+from optax_sign._wrappers import in_float32, round_stochastically
 from optax_sign.schedules import (
     cosine_sign_decay,
     linear_cosine_decay_schedule,
@@ -27,6 +27,7 @@ __all__ = [
     "addsign",
     "cosine_sign_decay",
     "get_moments",
+    "in_float32",
     "linear_cosine_decay_schedule",
     "linear_sign_decay",
     "noisy_linear_cosine_decay_schedule",

@@ -1,9 +1,10 @@
 """Errors for bad dtypes, shapes and hyper-parameters."""
 
+import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import chex
@@ -12,18 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 HALF = (jnp.dtype("float16"), jnp.dtype("bfloat16"))
-FLOAT = (*HALF, jnp.dtype("float32"), jnp.dtype("float64"))
-COMPLEX = (jnp.dtype("complex64"), jnp.dtype("complex128"))
 ARRAY = (jax.Array, np.ndarray, np.generic)
 
 _Range = tuple[str, Callable[[float], bool]]
 _FINITE: _Range = ("finite", lambda x: True)
 _AT_LEAST_0: _Range = ("finite and at least 0", lambda x: x >= 0)
 _ABOVE_0: _Range = ("finite and above 0", lambda x: x > 0)
+_FROM_0_TO_1: _Range = ("in [0, 1]", lambda x: 0 <= x <= 1)
 _RANGES: dict[str, _Range] = {
     "b1": ("in [0, 1)", lambda x: 0 <= x < 1 - 2**-25),  # Below 1 in float32 too.
-    "b2": ("in [0, 1]", lambda x: 0 <= x <= 1),
+    "b2": _FROM_0_TO_1,
     "base": _ABOVE_0,
+    "caution": _FROM_0_TO_1,
     "count": (
         "a whole number from 0 to 2**31 - 1",
         lambda x: 0 <= x < 2**31 and x % 1 == 0,
@@ -33,7 +34,30 @@ _RANGES: dict[str, _Range] = {
     "init_value": _AT_LEAST_0,
     "initial_variance": _AT_LEAST_0,
     "learning_rate": _AT_LEAST_0,
+    "max_norm": _ABOVE_0,
 }
+
+
+def enabled() -> bool:
+    """False after `chex.disable_asserts()`.
+
+    Our checks run while `jit` traces. With this among its static arguments, a trace
+    that skipped them is not reused once they are back on.
+    """
+    try:
+        chex.assert_scalar_positive(0)
+    except AssertionError:
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def _worded(kind: type[Exception], message: str) -> Iterator[None]:
+    """Turns a failed chex assertion into an error that names the leaf and the fix."""
+    try:
+        yield
+    except AssertionError as error:
+        raise kind(message) from error
 
 
 def widest(*dtypes: Any) -> np.dtype:
@@ -54,23 +78,40 @@ def array(name: str, x: Any) -> None:
         )
 
 
-def dtype(name: str, x: Any, allowed: Sequence[np.dtype], fix: str = "") -> None:
-    try:
-        chex.assert_type(x, x.dtype if x.dtype in allowed else allowed[0])
-    except AssertionError as error:
-        names = ", ".join(map(str, allowed))
-        message = f"{name} has dtype {x.dtype}; allowed: {names}. {fix}"
-        raise TypeError(message.rstrip()) from error
+def dtype(name: str, x: Any, expected: Any, fix: str) -> None:
+    """`expected` is a dtype, or `float` or `int` for any of that kind."""
+    with _worded(TypeError, f"{name} has dtype {x.dtype}; {fix}"):
+        chex.assert_type(x, expected)
 
 
-def same_shape(name: str, x: Any, other_name: str, other: Any) -> None:
-    try:
-        chex.assert_equal_shape([x, other])
-    except AssertionError as error:
-        raise ValueError(
-            f"{name} has shape {x.shape} but {other_name} has shape {other.shape}; "
-            "they must be equal, as nothing is broadcast."
-        ) from error
+def floating(name: str, x: Any) -> None:
+    fix = "it must be float16, bfloat16, float32 or float64."
+    dtype(name, x, float, fix)
+    if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 2:
+        raise TypeError(f"{name} has dtype {x.dtype}; {fix}")
+
+
+def uncast(name: str, x: Any, expected: Any = None) -> None:
+    """Checks that a part of the state is of the `expected` dtype, or a wide float."""
+    fix = "do not cast the optimizer's state. For a smaller one, set state_format."
+    dtype(name, x, expected or widest(x.dtype, jnp.float32), fix)
+
+
+def shape(name: str, x: Any, other_name: str, expected: tuple[int, ...]) -> None:
+    message = (
+        f"{name} has shape {x.shape} but {other_name} has shape {expected}; "
+        "they must be equal, as nothing is broadcast."
+    )
+    with _worded(ValueError, message):
+        chex.assert_equal_shape([x, jax.ShapeDtypeStruct(expected, bool)])
+
+
+def like(name: str, x: Any, other_name: str, other: Any) -> None:
+    """Checks for a float array of the shape of `other`, complex only if that is."""
+    array(name, x)
+    shape(name, x, other_name, other.shape)
+    if not (jnp.iscomplexobj(x) and jnp.iscomplexobj(other)):
+        floating(name, x)
 
 
 def one_of(name: str, value: Any, allowed: Collection[str]) -> None:
@@ -82,12 +123,9 @@ def one_of(name: str, value: Any, allowed: Collection[str]) -> None:
 def scalar(name: str, value: Any) -> Any:
     """Checks for a number or a one-element array. Returns it, or None if traced."""
     if isinstance(value, ARRAY):
-        try:
+        message = f"{name} must have one element; got shape {value.shape}."
+        with _worded(ValueError, message):
             chex.assert_size(value, 1)
-        except AssertionError as error:
-            raise ValueError(
-                f"{name} must have one element; got shape {value.shape}."
-            ) from error
         return None if isinstance(value, jax.core.Tracer) else np.asarray(value).item()
     if not isinstance(value, numbers.Real):
         raise TypeError(
@@ -99,11 +137,12 @@ def scalar(name: str, value: Any) -> Any:
 
 def operator_scalar(name: str, value: Any) -> Any:
     """Like `scalar`, but an array must be a float one."""
-    # A weak type is a Python number that has passed through jit.
-    if isinstance(value, jax.Array | np.ndarray) and not getattr(
-        value, "weak_type", False
-    ):
-        dtype(name, value, FLOAT)
+    if isinstance(value, numbers.Real):
+        return value
+    # A weak integer is a Python number that has passed through jit.
+    is_weak = getattr(value, "weak_type", False)
+    if isinstance(value, ARRAY) and (jnp.iscomplexobj(value) or not is_weak):
+        floating(name, value)
     return scalar(name, value)
 
 
@@ -113,8 +152,9 @@ def hyperparameter(name: str, value: Any) -> float | None:
     if getattr(value, "dtype", None) in HALF:
         raise TypeError(
             f"{name} has dtype {value.dtype}, too coarse for a hyper-parameter (0.999 "
-            "is 1.0 in bfloat16). Pass a Python number or a float32; give "
-            "optax.inject_hyperparams hyperparam_dtype=jnp.float32."
+            "is 1.0 in bfloat16). Pass a Python number or a float32. Put "
+            "optax.inject_hyperparams inside in_float32, or give it "
+            "hyperparam_dtype=jnp.float32."
         )
     if number is None:
         return None

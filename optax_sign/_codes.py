@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_sign._arrays import larger, select, smaller
+from optax_sign import _xla
 from optax_sign._rounding import (
     MANTISSA_BITS,
     NEAREST,
@@ -25,7 +25,6 @@ from optax_sign._rounding import (
 )
 
 _SIGN = np.uint32(1 << 31)
-_INF = np.uint32(0x7F800000)
 _NAN = np.uint32(0x7FC00000)
 
 
@@ -74,7 +73,7 @@ def encode_peak(layout: Unsigned, w: Array) -> Array:
     # Moving the exponent by a product, not by a sum of bits, keeps 0 at code 0.
     moved = w * 2.0 ** -(layout.origin + 127)
     code = to_bits(moved) >> (MANTISSA_BITS - layout.mantissa)
-    return code if layout is PEAK_16 else jnp.minimum(code, 2**layout.bits - 1)
+    return code if layout == PEAK_16 else jnp.minimum(code, 2**layout.bits - 1)
 
 
 def decode_peak(layout: Unsigned, code: Array, scale: Array) -> Array:
@@ -85,7 +84,7 @@ def decode_peak(layout: Unsigned, code: Array, scale: Array) -> Array:
 # A float16 of 256 * r, as r is often far below 1 and seldom above it.
 def _encode_ratio_16(r: Array, noise: Noise) -> Array:
     top = float(jnp.finfo(jnp.float16).max)
-    half = larger(-top, smaller(top, 256 * r)).astype(jnp.float16)
+    half = _xla.maximum(-top, _xla.minimum(top, 256 * r)).astype(jnp.float16)
     return lax.bitcast_convert_type(half, jnp.uint16)
 
 
@@ -96,25 +95,27 @@ def _peek_ratio_16(code: Array) -> Array:
 
 def _decode_ratio_16(code: Array) -> Array:
     # A subnormal, rounded to nearest, would never decay to 0.
-    return select(code & 0x7C00 == 0, 0, _peek_ratio_16(code))
+    return jnp.where(code & 0x7C00 == 0, 0, _peek_ratio_16(code))
 
 
 # It holds |r| + 2**origin. That is linear near 0, so rounding has no bias there.
 _RATIO_8 = Unsigned(bits=7, mantissa=3, origin=-15)
-_NAN_8 = 127
+_LIFT_8 = 2.0**_RATIO_8.origin
+_TOP_8 = 1.75  # Code 126. The one above it is NaN's.
 
 
 def _encode_ratio_8(r: Array, noise: Noise) -> Array:
-    magnitude = to_bits(r) & ~_SIGN
-    lifted = from_bits(magnitude) + 2.0**_RATIO_8.origin
-    code = _RATIO_8.encode(lifted, noise)
-    code = select(magnitude > _INF, _NAN_8, jnp.minimum(code, _NAN_8 - 1))
+    # Only through its bits: on jax 0.10, a quotient with two users gets a temporary.
+    magnitude = from_bits(to_bits(r) & ~_SIGN)
+    lifted = _xla.minimum(_TOP_8 - _LIFT_8, magnitude) + _LIFT_8
+    code = jnp.minimum(_RATIO_8.encode(lifted, noise), 127)
     return code.astype(jnp.uint32) | _sign_bit(r, 8)
 
 
 def _decode_ratio_8(code: Array) -> Array:
-    magnitude = _RATIO_8.decode(code & 127) - 2.0**_RATIO_8.origin
-    return _with_sign(select(code & 127 == _NAN_8, _NAN, to_bits(magnitude)), code)
+    lifted = _RATIO_8.decode(code & 127)
+    magnitude = jnp.where(lifted > _TOP_8, _NAN, to_bits(lifted - _LIFT_8))
+    return _with_sign(magnitude, code)
 
 
 def _encode_momentum_16(m: Array, noise: Noise) -> Array:
@@ -135,7 +136,7 @@ _MOMENTUM_8 = Unsigned(bits=7, mantissa=1, origin=-41)
 
 def _encode_momentum_8(m: Array, noise: Noise) -> Array:
     code = _MOMENTUM_8.encode(abs(m), noise)
-    code = select(abs(m) > 0, jnp.clip(code, 1, 127), 0)  # A NaN starts afresh.
+    code = jnp.where(abs(m) > 0, jnp.clip(code, 1, 127), 0)  # A NaN starts afresh.
     return code.astype(jnp.uint8) | _sign_bit(m, 8).astype(jnp.uint8)
 
 
@@ -146,7 +147,7 @@ def _peek_momentum_8(code: Array) -> Array:
 
 def _decode_momentum_8(code: Array) -> Array:
     value = _with_sign(to_bits(_MOMENTUM_8.decode(code & 127)), code)
-    return select(code & 126 == 0, _peek_momentum_8(code), value)
+    return jnp.where(code & 126 == 0, _peek_momentum_8(code), value)
 
 
 RATIO_16 = Signed(_encode_ratio_16, _decode_ratio_16, _peek_ratio_16)

@@ -7,13 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _formats, _leaves
-from optax_sign._arrays import Arrays
-from optax_sign._formats import Format, Frame
-from optax_sign._leaves import Columns
+from optax_sign import _checks, _rules, _step, _storage, _trees, _xla
 from optax_sign._rounding import NEAREST
 
 
@@ -49,17 +45,19 @@ def get_moments(state: optax.OptState) -> Moments:
         >>> print(count, f"{mu[1]:.2f} {nu[1]:.2f}")
         1 -0.10 1.00
     """
-    parts = [_get(part) for part in _find(state)]
+    parts = [_get(part, _checks.enabled()) for part in _find(state)]
     counts = jnp.stack([part.count for part in parts])
     nus = [part.nu for part in parts if part.nu is not None]
-    return Moments(counts.max(), _join([part.mu for part in parts]), _join(nus))
+    mu = _trees.overlay([part.mu for part in parts])
+    return Moments(counts.max(), mu, _trees.overlay(nus))
 
 
 def set_moments(state: optax.OptState, moments: Moments) -> optax.OptState:
-    """Returns `state` with `moments` encoded into it: the inverse of `get_moments`.
+    """Returns `state` with `moments` encoded into it.
 
     This changes a run's format, or takes it over from another library. The state of
-    other transformations in `state` is left as it is.
+    other transformations in `state` is left as it is. The moments are rounded to the
+    nearest value of the format, so a call at every step would lose small changes.
 
     Example:
         >>> state = optax_sign.addsign(0.1, state_format="8bit").init(jnp.zeros(2))
@@ -68,7 +66,8 @@ def set_moments(state: optax.OptState, moments: Moments) -> optax.OptState:
         100 [ 0.25 -3.  ] None
     """
     _find(state)
-    moments = Moments(*moments)
+    count, *trees = moments
+    moments = Moments(_trees.unboxed(count), *trees)
     _checks.hyperparameter("count", moments.count)
     return jax.tree.map(
         lambda x: _set(x, moments) if _is_ours(x) else x, state, is_leaf=_is_ours
@@ -88,15 +87,16 @@ def sign_agreement(grads: optax.Updates, state: optax.OptState) -> Array:
         >>> print(optax_sign.sign_agreement(jnp.array([2.0, -2.0, 0.0]), state))
         0.5
     """
-    given, pairs = _by_name(grads), []
-    for name, m in _by_name(get_moments(state).mu).items():
+    given, pairs = dict(_trees.named(grads)), []
+    for name, m in _trees.named(get_moments(state).mu):
         if name not in given and m is not None:
             raise ValueError(
                 f"grads{name} is missing; pass gradients for all parameters."
             )
-        if m is not None and not _leaves.is_absent(given[name]):
-            _leaves.check_like(f"grads{name}", given[name], "its parameter", m)
-            pairs.append((given[name], m))
+        if m is not None and not _trees.is_absent(given[name]):
+            g = _trees.value(given[name])
+            _checks.like(f"grads{name}", g, "its parameter", m)
+            pairs.append((g, m))
     return _agreement(pairs)
 
 
@@ -113,71 +113,50 @@ def _agreement(pairs: list[tuple[Array, Array]]) -> Array:
 
 
 def _is_ours(x: Any) -> bool:
-    return type(x) in _formats.BY_STATE
+    return type(x) in _storage.BY_STATE
 
 
 def _find(state: optax.OptState) -> list[Any]:
     parts = [x for x in jax.tree.leaves(state, is_leaf=_is_ours) if _is_ours(x)]
     if not parts:
-        raise ValueError(
-            "state holds no optax_sign optimizer; pass one from its init or update."
-        )
-    if any(jnp.ndim(_unbox(part.count)) for part in parts):
+        raise ValueError(f"state holds no optax_sign optimizer. {_trees.advice(state)}")
+    if any(jnp.ndim(_trees.unboxed(part.count)) for part in parts):
         raise ValueError("state holds a batch of states; call this under jax.vmap.")
     return parts
 
 
-def _names(treedef: PyTreeDef) -> list[str]:
-    """Paths that match whether or not Flax has boxed the leaves."""
-    return [name.removesuffix(".value") for name in _leaves.names(treedef)]
-
-
-def _by_name(tree: Any) -> dict[str, Any]:
-    leaves, treedef = jax.tree.flatten(tree, is_leaf=_leaves.is_leaf)
-    return dict(zip(_names(treedef), leaves, strict=True))
-
-
-def _unbox(scalar: Any) -> Array:
-    """NNX keeps each array of a state in a variable."""
-    return jax.tree.leaves(scalar)[0]
-
-
-def _frame(fmt: Format, state: Any) -> Frame:
-    return {name: _unbox(x) for name, x in fmt.frame(state).items()}
-
-
-def _get(state: Any) -> Moments:
-    fmt = _formats.BY_STATE[type(state)]
-    stored, treedef = _leaves.of_state(fmt, state)
-    moments = _decode(fmt, stored, _frame(fmt, state))
-    return Moments(
-        _unbox(state.count), **_leaves.to_trees(fmt.moments, moments, treedef)
-    )
+@functools.partial(jax.jit, static_argnames="checking")
+def _get(state: Any, checking: bool) -> Moments:
+    fmt = _storage.BY_STATE[type(state)]
+    (count, frame), tree = _trees.scalars(fmt, state), _trees.first_tree(fmt, state)
+    moments = [
+        fmt.load(stored, frame) if _storage.is_trained(stored) else None
+        for _, stored in _trees.stored(fmt, state)
+    ]
+    return Moments(count, **_trees.unzip(fmt.moments, moments, _trees.structure(tree)))
 
 
 def _set(state: Any, moments: Moments) -> Any:
-    fmt = _formats.BY_STATE[type(state)]
-    stored, treedef = _leaves.of_state(fmt, state)
-    rows = _leaves.to_rows(stored)
-    given = {field: _by_name(getattr(moments, field)) for field in fmt.moments}
-
+    fmt = _storage.BY_STATE[type(state)]
+    given = {
+        field: dict(_trees.named(getattr(moments, field))) for field in fmt.moments
+    }
     new = [
-        tuple(_checked(field, name, given[field].get(name), row[0]) for field in given)
-        if _leaves.is_trained(row)
+        _rules.Moments(
+            *(_checked(k, name, given[k].get(name), stored[0]) for k in given)
+        )
+        if _storage.is_trained(stored)
         else None
-        for name, row in zip(_names(treedef), rows, strict=True)
+        for name, stored in _trees.stored(fmt, state)
     ]
-    stored = _encode(fmt, rows, new, _frame(fmt, state))
-    count = jnp.array(moments.count).astype(jnp.int32).reshape(())
-    count = jax.tree.map(lambda _: count, state.count)  # Keeps NNX's box.
-    return state._replace(count=count, **_leaves.to_trees(fmt.trees, stored, treedef))
+    return _encode(state, moments.count, new)
 
 
 def _checked(field: str, name: str, x: Any, stored: Array) -> Array:
-    label = f"moments.{field}{name}"
+    label, x = f"moments.{field}{name}", _trees.value(x)
     if x is None:
         raise ValueError(f"{label} is missing; this optimizer's state needs it.")
-    _leaves.check_like(label, x, "its parameter", stored)
+    _checks.like(label, x, "its parameter", stored)
     # A compact code would turn such a value into a plausible one.
     valid = jnp.all(jnp.isfinite(x) & ((field == "mu") | (x.real >= 0)))
     if not isinstance(valid, jax.core.Tracer) and not valid:
@@ -185,44 +164,18 @@ def _checked(field: str, name: str, x: Any, stored: Array) -> Array:
     return x
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _decode(fmt: Format, stored: Columns, frame: Frame) -> Columns:
-    rows = [
-        fmt.load(row, frame) if _leaves.is_trained(row) else None
-        for row in _leaves.to_rows(stored)
-    ]
-    return _leaves.to_columns(fmt.moments, rows)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _encode(fmt: Format, rows: list[Any], new: list[Any], frame: Frame) -> Columns:
-    def encode(row: Arrays, moments: Arrays) -> Arrays:
-        stored = fmt.store(moments, frame, NEAREST)
-        # The zeros give the result the sharding of what it replaces.
-        zeros = _leaves.zeros_like(row[0], row[0].dtype)
-        return tuple(zeros + x.astype(zeros.dtype) for x in stored)
-
-    rows = [
-        row if x is None else encode(row, x) for row, x in zip(rows, new, strict=True)
-    ]
-    return _leaves.to_columns(fmt.trees, rows)
-
-
-def _join(trees: list[Any]) -> Any:
-    """Lays the trees of a partition over each other."""
-
-    def is_hole(x: Any) -> bool:
-        return x is None or isinstance(x, optax.MaskedNode)
-
-    def overlay(a: Any, b: Any) -> Any:
-        if is_hole(a) or is_hole(b):
-            return b if is_hole(a) else a
-        if isinstance(a, jax.Array):
-            raise ValueError(
-                "state holds two optax_sign optimizers for one parameter; pass the "
-                "part of the state that you mean."
-            )
-        return jax.tree.map(overlay, a, b, is_leaf=lambda x: x is not a)
-
-    joined = functools.reduce(overlay, trees, None)
-    return jax.tree.map(lambda x: None if is_hole(x) else x, joined, is_leaf=is_hole)
+@jax.jit
+def _encode(state: Any, count: Array, new: list[_rules.Moments | None]) -> Any:
+    fmt = _storage.BY_STATE[type(state)]
+    frame, rows = _trees.scalars(fmt, state)[1], []
+    for (_, old), moments in zip(_trees.stored(fmt, state), new, strict=True):
+        if old is not None and moments is not None:
+            # The zeros give the result the sharding of what it replaces.
+            zeros = _xla.zeros_like(old[0], old[0].dtype)
+            stored = _step.sharded_like(zeros, fmt.store(moments, frame, NEAREST))
+            old = tuple(zeros + x.astype(zeros.dtype) for x in stored)
+        rows.append(old)
+    count = jnp.asarray(count).astype(jnp.int32).reshape(())
+    count = jax.tree.map(lambda _: count, state.count)  # Keeps NNX's box.
+    treedef = _trees.structure(_trees.first_tree(fmt, state))
+    return state._replace(count=count, **_trees.unzip(fmt.trees, rows, treedef))

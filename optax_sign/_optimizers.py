@@ -3,14 +3,19 @@
 import math
 from typing import Any, Literal
 
+import numpy as np
+from jax.typing import ArrayLike
 from optax import GradientTransformationExtraArgs, ScalarOrSchedule
 
 from optax_sign import _rules
-from optax_sign._formats import ADAMAX, SIGN
+from optax_sign._storage import ADAMAX, MOMENTUM
 from optax_sign._transform import lift
 
 StateFormat = Literal["full", "16bit", "8bit"]
 Rounding = Literal["stochastic", "nearest"]
+# `optax.inject_hyperparams` would put a Python 0 into its state, as a key that older
+# checkpoints lack. It leaves a NumPy scalar alone.
+_ZERO = np.uint32(0)
 
 
 def adamax(
@@ -19,8 +24,10 @@ def adamax(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     *,
+    caution: ScalarOrSchedule | None = None,
     state_format: StateFormat = "full",
     rounding: Rounding = "stochastic",
+    seed: ArrayLike = _ZERO,
 ) -> GradientTransformationExtraArgs:
     """AdaMax (Kingma & Ba, arXiv 1412.6980, section 7.1).
 
@@ -28,7 +35,9 @@ def adamax(
         v = max(b2 * v, abs(g))
         p = p - learning_rate / (1 - b1**t) * m / (v + eps)
 
-    Every number may be a schedule, which is read at 0 on the first update.
+    Every number may be a schedule, which is read at 0 on the first update. If anything
+    changes the update afterwards, half-precision weights can freeze: put such a chain
+    inside `in_float32`.
 
     Args:
         learning_rate: About the largest step that a parameter takes.
@@ -36,9 +45,13 @@ def adamax(
         b2: Decay of the peak `v`, in [0, 1].
         eps: Added to `v` outside the max. Optax and PyTorch add it inside, so
             their denominator is smaller by at most `eps`.
+        caution: In [0, 1]; True is 1. Multiplies the step by AddSign's factor,
+            `1 + caution * sign(g) * sign(m)`. The state is the same without it.
         state_format: "full", "16bit" or "8bit": 8, 4 or 2 bytes per parameter.
         rounding: "stochastic" lets bfloat16 and float16 weights feel steps below
-            their spacing, if `update` is given `params`. "nearest" turns that off.
+            their spacing, for which `update` needs `params`. "nearest" turns that off.
+        seed: An integer, traced or not. With the step, the position and the gradient,
+            it decides the noise of all rounding.
 
     Example:
         >>> tx = optax_sign.adamax(0.25)
@@ -46,8 +59,9 @@ def adamax(
         >>> print(updates.round(4))
         [-0.25  0.25]
     """
-    return adamaxw(
-        learning_rate, b1, b2, eps, None, state_format=state_format, rounding=rounding
+    hyper = dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps)
+    return lift(
+        _rules.adamax, ADAMAX, hyper, state_format, seed, rounding, caution=caution
     )
 
 
@@ -59,12 +73,17 @@ def adamaxw(
     weight_decay: ScalarOrSchedule | None = 1e-4,
     mask: Any = None,
     *,
+    caution: ScalarOrSchedule | None = None,
     state_format: StateFormat = "full",
     rounding: Rounding = "stochastic",
+    seed: ArrayLike = _ZERO,
 ) -> GradientTransformationExtraArgs:
     """`adamax` with decoupled weight decay. Its state is the same.
 
         p = p - learning_rate * (m / (1 - b1**t) / (v + eps) + weight_decay * p)
+
+    `caution` does not scale the decay. With half-precision weights, put a chain inside
+    `in_float32`, or they can freeze.
 
     Args:
         weight_decay: Multiplied by the learning rate, as in `optax.adamaxw`.
@@ -78,7 +97,15 @@ def adamaxw(
     """
     hyper = dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps)
     return lift(
-        _rules.adamax, ADAMAX, hyper, state_format, rounding, weight_decay, mask
+        _rules.adamax,
+        ADAMAX,
+        hyper,
+        state_format,
+        seed,
+        rounding,
+        mask,
+        weight_decay=weight_decay,
+        caution=caution,
     )
 
 
@@ -92,23 +119,27 @@ def addsign(
     *,
     state_format: StateFormat = "full",
     rounding: Rounding = "stochastic",
+    seed: ArrayLike = _ZERO,
 ) -> GradientTransformationExtraArgs:
     """AddSign (Bello et al., arXiv 1709.07417).
 
         m = b1 * m + (1 - b1) * g
         p = p - learning_rate * (alpha + sign_decay * sign(g) * sign(m)) * g
 
+    With half-precision weights, put a chain inside `in_float32`, or they can freeze.
+
     Args:
         learning_rate: SGD-like: 0.03 to 0.3 works on scikit-learn's digits, where
             Adam's 1e-3 looks broken.
-        b1: Decay of the momentum, in [0, 1). 0 turns the rule off: the signs always
-            agree, which leaves plain SGD.
+        b1: Decay of the momentum, in [0, 1). With 0, `m` is `g`, which leaves plain
+            SGD at `alpha + sign_decay` times the rate.
         alpha: The factor before the signs add to it or take from it.
         sign_decay: How much the signs count; see `linear_sign_decay`.
         weight_decay: Decoupled, as in `adamaxw`.
         mask: As in `adamaxw`.
         state_format: "full", "16bit" or "8bit": 4, 2 or 1 bytes per parameter.
         rounding: As in `adamax`.
+        seed: As in `adamax`.
 
     Example:
         >>> tx = optax_sign.addsign(0.25, sign_decay=0.5)
@@ -117,7 +148,16 @@ def addsign(
         [-0.375 -0.125]
     """
     hyper = dict(learning_rate=learning_rate, b1=b1, alpha=alpha, sign_decay=sign_decay)
-    return lift(_rules.addsign, SIGN, hyper, state_format, rounding, weight_decay, mask)
+    return lift(
+        _rules.addsign,
+        MOMENTUM,
+        hyper,
+        state_format,
+        seed,
+        rounding,
+        mask,
+        weight_decay=weight_decay,
+    )
 
 
 def powersign(
@@ -130,6 +170,7 @@ def powersign(
     *,
     state_format: StateFormat = "full",
     rounding: Rounding = "stochastic",
+    seed: ArrayLike = _ZERO,
 ) -> GradientTransformationExtraArgs:
     """PowerSign (Bello et al., arXiv 1709.07417).
 
@@ -139,6 +180,7 @@ def powersign(
     Its learning rate is SGD-like: 0.03 to 0.3 works on scikit-learn's digits, where
     Adam's 1e-3 looks broken. `b1=0` turns the rule off, which leaves plain SGD.
     `base` must be above 0; the other arguments are those of `addsign`.
+    With half-precision weights, put a chain inside `in_float32`, or they can freeze.
 
     Example:
         >>> tx = optax_sign.powersign(0.25, base=2.0)
@@ -148,7 +190,14 @@ def powersign(
     """
     hyper = dict(learning_rate=learning_rate, b1=b1, base=base, sign_decay=sign_decay)
     return lift(
-        _rules.powersign, SIGN, hyper, state_format, rounding, weight_decay, mask
+        _rules.powersign,
+        MOMENTUM,
+        hyper,
+        state_format,
+        seed,
+        rounding,
+        mask,
+        weight_decay=weight_decay,
     )
 
 
@@ -157,9 +206,13 @@ def scale_by_adamax(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     *,
+    caution: ScalarOrSchedule | None = None,
     state_format: StateFormat = "full",
+    seed: ArrayLike = _ZERO,
 ) -> GradientTransformationExtraArgs:
     """The direction of `adamax`: `m / (1 - b1**t) / (v + eps)`.
+
+    With half-precision weights, put a chain inside `in_float32`, or they can freeze.
 
     Example:
         >>> tx = optax_sign.scale_by_adamax()
@@ -167,7 +220,7 @@ def scale_by_adamax(
         [ 1. -1.]
     """
     hyper = dict(b1=b1, b2=b2, eps=eps)
-    return lift(_rules.adamax, ADAMAX, hyper, state_format)
+    return lift(_rules.adamax, ADAMAX, hyper, state_format, seed, caution=caution)
 
 
 def scale_by_addsign(
@@ -176,11 +229,13 @@ def scale_by_addsign(
     sign_decay: ScalarOrSchedule = 1.0,
     *,
     state_format: StateFormat = "full",
+    seed: ArrayLike = _ZERO,
 ) -> GradientTransformationExtraArgs:
     """The direction of `addsign`: `(alpha + sign_decay * sign(g) * sign(m)) * g`.
 
     Follow it with an SGD-like learning rate (0.03 to 0.3 on scikit-learn's digits,
     not Adam's 1e-3). `b1=0` turns the rule off.
+    With half-precision weights, put a chain inside `in_float32`, or they can freeze.
 
     Example:
         >>> tx = optax_sign.scale_by_addsign()
@@ -188,7 +243,7 @@ def scale_by_addsign(
         [ 6. -8.]
     """
     hyper = dict(b1=b1, alpha=alpha, sign_decay=sign_decay)
-    return lift(_rules.addsign, SIGN, hyper, state_format)
+    return lift(_rules.addsign, MOMENTUM, hyper, state_format, seed)
 
 
 def scale_by_powersign(
@@ -197,11 +252,13 @@ def scale_by_powersign(
     sign_decay: ScalarOrSchedule = 1.0,
     *,
     state_format: StateFormat = "full",
+    seed: ArrayLike = _ZERO,
 ) -> GradientTransformationExtraArgs:
     """The direction of `powersign`: `base**(sign_decay * sign(g) * sign(m)) * g`.
 
     Follow it with an SGD-like learning rate (0.03 to 0.3 on scikit-learn's digits,
     not Adam's 1e-3). `b1=0` turns the rule off.
+    With half-precision weights, put a chain inside `in_float32`, or they can freeze.
 
     Example:
         >>> tx = optax_sign.scale_by_powersign(base=4.0)
@@ -209,4 +266,4 @@ def scale_by_powersign(
         [ 12. -16.]
     """
     hyper = dict(b1=b1, base=base, sign_decay=sign_decay)
-    return lift(_rules.powersign, SIGN, hyper, state_format)
+    return lift(_rules.powersign, MOMENTUM, hyper, state_format, seed)

@@ -1,15 +1,14 @@
-"""Dither, and the rounding of float32 values to fewer bits."""
+"""Noise for any part of a leaf, and the rounding of float32 values to fewer bits."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, export, lax
 from jax.typing import ArrayLike
-
-from optax_sign._arrays import select
 
 Noise = Array | np.uint32
 
@@ -21,32 +20,46 @@ STATE_STREAM, WEIGHT_STREAM, CHAIN_STREAM = range(3)
 
 
 class Dither(NamedTuple):
-    """One step's noise: element `i` gets `slope * i + start` mod 2**32.
+    """One step's noise: `slope * (start + position + gradient's bits)`, mod 2**32.
 
-    Both numbers are drawn anew at each step. That makes this a multiply-shift
-    hash, whose top bits are uniform and independent for any two elements, for the
-    price of one addition per element.
+    Both numbers are drawn anew at each step. That makes this a multiply-shift hash,
+    whose top bits are uniform, and independent for any two different sums. So restarted,
+    partitioned and vmapped runs, which share their positions, differ in their noise
+    where they differ in their gradients, while replicas do not.
     """
 
     slope: Array
     start: Array
 
     @classmethod
-    def draw(cls, count: Array, stream: int, seed: ArrayLike = 0) -> "Dither":
+    def draw(cls, count: Array, stream: int, seed: ArrayLike) -> "Dither":
         salt = _mix(_mix(jnp.asarray(seed).astype(jnp.uint32)) + (2 * stream + 1))
-        step = _mix(count.astype(jnp.uint32) + salt)
-        return cls(_mix(step + salt) | 1, step)
+        start = _mix(count.astype(jnp.uint32) + salt)
+        return cls(_mix(start + salt) | 1, start)
 
-    def noise(self, shape: tuple[int, ...], leaf: int | Array) -> Array:
-        """The noise for each element of leaf number `leaf`."""
-        # Strides of the golden ratio spread the leaves' first elements evenly.
-        first = jnp.asarray(leaf).astype(jnp.uint32) * np.uint32(0x9E3779B9)
+    def noise(self, g: Array, first: ArrayLike) -> Array:
+        """The noise for each element of `g`, whose positions count up from `first`."""
+        position = self.start + first
         # An iota per axis shards like the leaf; a reshaped flat one would not.
-        noise, slope = self.start + self.slope * first, self.slope
-        for axis in reversed(range(len(shape))):
-            noise += slope * lax.broadcasted_iota(jnp.uint32, shape, axis)
-            slope *= np.uint32(shape[axis])
-        return noise
+        for axis in range(g.ndim):
+            stride = uint32(math.prod(g.shape[axis + 1 :]))
+            position += stride * lax.broadcasted_iota(jnp.uint32, g.shape, axis)
+        # The top 19 bits hold any half-precision value, and are seldom touched by the
+        # order in which a device sums a float32.
+        gradient = to_bits(lax.stop_gradient(g).astype(jnp.float32)) >> 13
+        return self.slope * (position + gradient)
+
+
+def first_position(leaf: int) -> ArrayLike:
+    """Strides of the golden ratio spread the leaves' positions evenly."""
+    return uint32(leaf * 0x9E3779B9)
+
+
+def uint32(size: Any) -> ArrayLike:
+    """A size, which may be huge or symbolic, mod 2**32."""
+    if export.is_symbolic_dim(size):
+        return jnp.asarray(size).astype(jnp.uint32)
+    return np.uint32(size % 2**32)
 
 
 def to_bits(x: Array) -> Array:
@@ -77,19 +90,20 @@ def land(dtype: np.dtype, update: Array, param: Array, noise: Array) -> Array:
     info = jnp.finfo(param.dtype)
     u, p = update.astype(jnp.float32), param.astype(jnp.float32)
     total = p + u
+    # Out of range, `u` stays as it came: NaN and inf pass, and rounding adds none.
     if param.dtype == jnp.float16:
         # Subnormals are spaced like the lowest normal octave, so round them there.
         tiny = float(info.tiny)
-        lift = select(abs(total) < tiny, jnp.copysign(tiny, total), 0)
+        lift = jnp.where(abs(total) < tiny, jnp.copysign(tiny, total), 0)
         target = round_mantissa(total + lift, info.nmant, noise) - lift
+        in_range = (abs(total) <= float(info.max)) & (abs(u) <= float(info.max) / 2)
     else:
         target = round_mantissa(total, info.nmant, noise)
-    # NaN and inf stay as they came, and rounding adds none of its own.
-    in_range = (abs(total) <= float(info.max)) & (abs(u) <= float(info.max) / 2)
+        in_range = abs(total) <= float(info.max) / 4
     if dtype != jnp.bfloat16:
-        return select(in_range, target - p, u).astype(dtype)
+        return jnp.where(in_range, target - p, u).astype(dtype)
     # A cast, without the steps for NaN that make XLA's slow on CPU.
-    bits = select(in_range, to_bits(target - p) + 0x8000, to_bits(u))
+    bits = jnp.where(in_range, to_bits(target - p) + 0x8000, to_bits(u))
     return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), dtype)
 
 

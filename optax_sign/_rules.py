@@ -1,97 +1,111 @@
-"""The three update rules, on real arrays of one dtype.
+"""Each paper's formula, on real arrays of one dtype.
 
-A rule takes the hyper-parameters, and returns the function from the new momentum and
-the gradient to the update. So its scalars are worked out once for all parameters.
-Nothing here knows trees, storage or schedules.
+A rule is a function of `scale`, the step number `t` and its own hyper-parameters, all
+scalars. `scale` is `-learning_rate`, or 1 for a direction; it is multiplied in first, so
+that a large gradient does not overflow. Nothing here knows trees, storage or schedules.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.tree_util import Partial
-from jax.typing import DTypeLike
+from jax import Array
 
-from optax_sign._arrays import Arrays, larger, select
-
-Hyper = dict[str, Array]
-Update = Callable[[Array, Array], Array]
-Rule = Callable[[Hyper], Update]
+from optax_sign import _xla
 
 
-def widen(moments: Arrays, h: Hyper) -> Arrays:
-    """Moments in the dtype that the hyper-parameters were cast to."""
-    return tuple(x.astype(h["b1"].dtype) for x in moments)
+class Moments(NamedTuple):
+    """One array's momentum `m` and peak `v`. Those of one momentum have no `v`."""
+
+    m: Array
+    v: Array | None = None
+    # What compact storage can read without decoding `m`, for a rule that needs no more.
+    stored_sign: Array | None = None
+    stored_ratio: Array | None = None
+
+    def sign(self) -> Array:
+        """`sign(m)`."""
+        return _xla.sign(self.m) if self.stored_sign is None else self.stored_sign
+
+    def ratio(self, eps: Array) -> Array:
+        """`m / (v + eps)`, and 0 where that would divide by 0."""
+        if self.stored_ratio is not None:
+            return self.stored_ratio
+        denominator = eps + self.v
+        # The second test lets XLA drop the first when `eps` is a positive constant.
+        is_zero = (denominator == 0) & (eps < jnp.finfo(eps.dtype).tiny)
+        return jnp.where(is_zero, 0, self.m) / jnp.where(is_zero, 1, denominator)
 
 
-def decay(moments: Arrays, h: Hyper) -> Arrays:
-    """What remains of `(m,)`, or AdaMax's `(m, v)`, after one step."""
-    m, *peak = widen(moments, h)
-    return h["b1"] * m, *(h["b2"] * v for v in peak)
+class Formula(NamedTuple):
+    """The two halves of a step. The new moments are stored in between."""
+
+    accumulate: Callable[[Moments, Array], Moments]  # From the old moments and `g`.
+    update: Callable[[Moments, Array], Array]  # From the new moments and `g`.
 
 
-def accumulate(decayed: Arrays, g: Array, h: Hyper) -> Arrays:
-    """The new moments, from the decayed ones and a gradient."""
-    m, *peak = decayed
-    return m + (1 - h["b1"]) * g, *(larger(v, jnp.abs(g)) for v in peak)
+Rule = Callable[..., Formula]
 
 
-def momentum(moments: Arrays, h: Hyper) -> Array:
-    """What a rule steps by: `m`, or AdaMax's ratio."""
-    m, *peak = widen(moments, h)
-    return ratio(m, peak[0], h["eps"]) if peak else m
+def adamax(
+    scale: Array,
+    t: Array | None,
+    b1: Array,
+    b2: Array,
+    eps: Array,
+    caution: Array | None = None,
+) -> Formula:
+    """Kingma & Ba, section 7.1. Without `t`, the bias is the caller's to correct."""
+    size = scale if t is None else scale / bias_correction(b1, t)
+
+    def accumulate(old: Moments, g: Array) -> Moments:
+        m = b1 * old.m + (1 - b1) * g
+        v = _xla.maximum(b2 * old.v, abs(g))
+        return Moments(m, v)
+
+    def update(new: Moments, g: Array) -> Array:
+        if caution is None:
+            return size * new.ratio(eps)
+        s = jnp.where(g == 0, 0, agreement(new, g))
+        return addsign_factor(size, 1, caution)(s) * new.ratio(eps)
+
+    return Formula(accumulate, update)
 
 
-def ratio(m: Array, v: Array, eps: Array) -> Array:
-    """AdaMax's `m / (v + eps)`, and 0 where that would divide by 0."""
-    denominator = v + eps
-    # The second test lets XLA drop the first when `eps` is a positive constant.
-    is_zero = (denominator == 0) & (eps < jnp.finfo(eps.dtype).tiny)
-    return m / select(is_zero, jnp.inf, denominator)
+def addsign(
+    scale: Array, t: Array | None, b1: Array, alpha: Array, sign_decay: Array
+) -> Formula:
+    """Bello et al."""
+    factor = addsign_factor(scale, alpha, sign_decay)
+    return Formula(momentum(b1), lambda new, g: factor(agreement(new, g)) * g)
 
 
-def adamax(h: Hyper) -> Update:
-    """Kingma & Ba, section 7.1: `-lr / (1 - b1**t) * m / (v + eps)`."""
-    return Partial(_times_momentum, -h["learning_rate"] / h["bias_correction"])
+def powersign(
+    scale: Array, t: Array | None, b1: Array, base: Array, sign_decay: Array
+) -> Formula:
+    """Bello et al."""
+    factor = _xla.tabulated(lambda s: scale * base ** (sign_decay * s))
+    return Formula(momentum(b1), lambda new, g: factor(agreement(new, g)) * g)
 
 
-def addsign(h: Hyper) -> Update:
-    """Bello et al.: `-lr * (alpha + f * s) * g`, with `s = sign(g) * sign(m)`."""
-    lr, alpha, f = h["learning_rate"], h["alpha"], h["sign_decay"]
-    return _sign_rule(lambda s: -lr * (alpha + f * s))
+def momentum(b1: Array) -> Callable[[Moments, Array], Moments]:
+    return lambda old, g: Moments(b1 * old.m + (1 - b1) * g)
 
 
-def powersign(h: Hyper) -> Update:
-    """Bello et al.: `-lr * base**(f * s) * g`, with `s = sign(g) * sign(m)`."""
-    lr, base, f = h["learning_rate"], h["base"], h["sign_decay"]
-    return _sign_rule(lambda s: -lr * base ** (f * s))
+def agreement(new: Moments, g: Array) -> Array:
+    """`s = sign(g) * sign(m)`, wherever `g` is not 0. The sign rules need no more."""
+    return _xla.copysign_one(g) * new.sign()
+
+
+def addsign_factor(
+    scale: Array, alpha: Array | int, f: Array
+) -> Callable[[Array], Array]:
+    """`scale * (alpha + f * s)`, as a function of `s`."""
+    tied, swing = scale * alpha, scale * f
+    return lambda s: tied + swing * s
 
 
 def bias_correction(b1: Array, t: Array) -> Array:
     """`1 - b1**t`, without the cancellation that a `b1` near 1 brings."""
-    t = t.astype(b1.dtype)
     near_one = -jnp.expm1(t * jnp.log(jnp.maximum(b1, 0.25)))
     return jnp.where(b1 < 0.5, 1 - b1**t, near_one)
-
-
-def cast(hyper: Mapping[str, Any], dtype: DTypeLike) -> Hyper:
-    """Hyper-parameters as real scalars of the dtype that a rule is to work in."""
-    return {k: jnp.asarray(v).real.astype(dtype).reshape(()) for k, v in hyper.items()}
-
-
-def _times_momentum(factor: Array, m: Array, g: Array) -> Array:
-    return factor * m
-
-
-def _sign_rule(factor: Callable[[int], Array]) -> Update:
-    """The update `factor(s) * g`. As `s` is -1, 0 or 1, three scalars cover it."""
-    return Partial(_by_agreement, factor(-1), factor(0), factor(1))
-
-
-def _by_agreement(
-    opposed: Array, tied: Array, agreed: Array, m: Array, g: Array
-) -> Array:
-    s = select(g < 0, -m, m)  # Has the sign of g * m, which could underflow.
-    tied += lax.stop_gradient(s)  # Where it is chosen, this adds 0 or passes on a NaN.
-    return select(s > 0, agreed, select(s < 0, opposed, tied)) * g

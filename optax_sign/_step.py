@@ -1,139 +1,172 @@
-"""One compiled step: moments in, a rule applied, moments and an update out."""
+"""One optimizer step over a tree: its shared scalars, and the kernel on each leaf."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
-from jax.tree_util import PyTreeDef
-from jax.typing import DTypeLike
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-from optax_sign import _checks, _cpu, _leaves, _rounding, _rules
-from optax_sign._arrays import Arrays
-from optax_sign._formats import Format, Frame
+from optax_sign import _checks, _rounding, _storage, _trees, _xla
+from optax_sign._kernel import Kernel
 from optax_sign._rounding import Dither
-from optax_sign._rules import Hyper
+from optax_sign._rules import Rule
+from optax_sign._storage import Format
+from optax_sign._xla import Arrays
 
 
 class Plan(NamedTuple):
     """What selects a compiled program. Hyper-parameters are its arguments."""
 
-    rule: _rules.Rule
-    fmt: Format
+    rule: Rule
+    format: Format
     stochastic: bool
 
 
-class _Shared(NamedTuple):
-    """The scalars of a step that all leaves of one precision use."""
+class Leaf(NamedTuple):
+    """One parameter, apart from its gradient."""
 
-    h: Hyper
-    update: _rules.Update
-    frame: Frame
-    new_frame: Frame
-    state_dither: Dither
-    weight_dither: Dither
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def step(
-    plan: Plan,
-    treedef: PyTreeDef,
-    decayed: tuple[bool, ...],
-    stored: _leaves.Columns,
-    grads: list[Any],
-    params: list[Any],
-    count: Array,
-    frame: Frame,
-    hyper: dict[str, Array],
-) -> tuple[list[Any], _leaves.Columns, Array, Frame]:
-    """Steps all leaves. The checks run while tracing, so a repeat costs nothing."""
-    for name, value in hyper.items():
-        _checks.scalar(name, value)
-    new_count = jnp.asarray(optax.safe_increment(count))
-    new_frame = plan.fmt.next_frame(frame, _rules.cast(hyper, jnp.float32))
-    streams = _rounding.STATE_STREAM, _rounding.WEIGHT_STREAM
-    dithers = [Dither.draw(count, stream) for stream in streams]
-    indices = list(range(len(grads)))
-    # Only compact state and half-precision weights use these.
-    if plan.fmt.word or any(getattr(p, "dtype", None) in _checks.HALF for p in params):
-        dithers, indices = _cpu.precomputed((dithers, indices))
-
-    @functools.cache
-    def shared(dtype: DTypeLike) -> _Shared:
-        h = _rules.cast(hyper, dtype)
-        h["bias_correction"] = _rules.bias_correction(h["b1"], new_count)
-        return _Shared(h, plan.rule(h), frame, new_frame, *dithers)
-
-    rows = _leaves.to_rows(stored)
-    leaves = zip(_leaves.names(treedef), decayed, rows, grads, params, strict=True)
-    updates, new_rows = [], []
-    for i, (name, decay, row, g, p) in enumerate(leaves):
-        if _leaves.is_absent(g):
-            update = row and _no_update(row[0], p)
-        else:
-            _leaves.check(plan.fmt, name, row, g, p)
-            dtype = jnp.finfo(_checks.widest(row[0].dtype, g.dtype, jnp.float32)).dtype
-            update, row = _step_leaf(plan, decay, row, g, p, indices[i], shared(dtype))
-        updates.append(update)
-        new_rows.append(row)
-    return updates, _leaves.to_columns(plan.fmt.trees, new_rows), new_count, new_frame
+    name: str
+    stored: Any  # Arrays, or None for a parameter that is None.
+    p: Any  # An array, or None if `update` got no parameters.
+    decays: bool
+    first: ArrayLike  # The position of its first element, for the noise.
 
 
-def _no_update(stored: Array, param: Array | None) -> Array | None:
-    """Zeros rather than None, which `optax.apply_updates` cannot add."""
-    if param is None:
-        return jnp.zeros_like(stored, bool if stored.dtype == bool else jnp.float32)
-    is_key = jnp.issubdtype(param.dtype, jax.dtypes.prng_key)
-    return None if is_key else jnp.zeros_like(param)
+def cast(hyper: Mapping[str, Any], dtype: DTypeLike) -> dict[str, Array]:
+    """Hyper-parameters as real scalars of the dtype that a rule is to work in."""
+    return {k: jnp.asarray(v).real.astype(dtype).reshape(()) for k, v in hyper.items()}
 
 
-# Jitted apart so that the leaves of one shape are traced and lowered once.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _step_leaf(
-    plan: Plan,
-    decay: bool,
-    stored: Arrays,
-    g: Array,
-    p: Array | None,
-    index: int,
-    shared: _Shared,
-) -> tuple[Array, Arrays]:
-    fmt, h = plan.fmt, shared.h
-    dtype = h["b1"].dtype
+class Step:
+    """Made while tracing. It hands out `leaves`, steps each, and gathers the state."""
 
-    def advance(stored: Arrays, g: Array) -> Arrays:
-        decayed = fmt.decayed(stored, shared.frame, h)
-        moments = _rules.accumulate(decayed, g.astype(dtype), h)
-        new = fmt.store(
-            moments, shared.new_frame, shared.state_dither.noise(g.shape, index)
+    def __init__(
+        self,
+        plan: Plan,
+        decays: tuple[bool, ...],
+        state: Any,
+        params: list[Any],
+        hyper: dict[str, Any],
+        seed: Array,
+    ) -> None:
+        for name, value in hyper.items():
+            _checks.scalar(name, value)
+        self.plan, self.format, self.hyper = plan, plan.format, hyper
+        self.tree = _trees.first_tree(self.format, state)
+        count, self.frame = _trees.scalars(self.format, state)
+        self.count = jnp.asarray(optax.safe_increment(count))
+        self.new_frame = self.format.next_frame(self.frame, cast(hyper, jnp.float32))
+        params = list(map(_trees.value, params))
+
+        def noise() -> Any:
+            streams = _rounding.STATE_STREAM, _rounding.WEIGHT_STREAM
+            firsts = [_rounding.first_position(i) for i in range(len(params))]
+            return [Dither.draw(count, stream, seed) for stream in streams], firsts
+
+        # Only these leaves draw noise, which is most of what is slow to compile.
+        self._rounded = len(params) if self.format.word else sum(map(is_half, params))
+        self._dithers, firsts = _xla.precomputed(noise, self._rounded)
+        columns = zip(
+            _trees.stored(self.format, state), params, decays, firsts, strict=True
         )
-        return tuple(x.astype(stored[0].dtype) for x in new)
+        self.leaves = [Leaf(*named, *rest) for named, *rest in columns]
+        self._kernels: dict[Any, Any] = {}
 
-    def descend(stored: Arrays, g: Array, p: Array) -> Array:
-        update = shared.update(fmt.momentum(stored, h).astype(dtype), g.astype(dtype))
-        if decay:
-            update -= h["learning_rate"] * h["weight_decay"] * p.astype(dtype)
-        return update
+    def kernel(self, leaf: Leaf, g: Any) -> Callable[..., tuple[Array, Arrays]]:
+        """`Kernel.step` for a leaf and the dtype of its gradient."""
+        dtype = _checks.widest(leaf.stored[0].dtype, g.dtype, jnp.float32)
+        key = jnp.finfo(dtype).dtype, leaf.decays
+        if key not in self._kernels:
+            self._kernels[key] = _xla.per_shape(self._kernel(*key).step, self._rounded)
+        return self._kernels[key]
 
-    # The update reads the state as stored. From the unrounded moments it would need
-    # the old state too, which a donated step could then not overwrite.
-    stored = _cpu.vectorized(functools.partial(_by_coordinate, advance), stored, g)
-    update = _by_coordinate(descend, stored, g, p)
-    out = g.dtype if p is None else _checks.widest(g.dtype, p.dtype)
-    if plan.stochastic and p is not None and p.dtype in _checks.HALF:
-        noise = shared.weight_dither.noise(g.shape, index)
-        return _rounding.land(out, update, p, noise), stored
-    return update.astype(out), stored
+    def _kernel(self, dtype: DTypeLike, decays: bool) -> Kernel:
+        h = cast(self.hyper, dtype)
+        scale = -h.pop("learning_rate") if "learning_rate" in h else jnp.ones((), dtype)
+        weight_decay = h.pop("weight_decay", None)
+        state_dither, weight_dither = self._dithers
+        return Kernel(
+            dtype,
+            self.plan.rule(scale, self.count.astype(dtype), **h),
+            self.format,
+            self.frame,
+            self.new_frame,
+            scale * weight_decay if decays else None,
+            state_dither if self.format.word else None,
+            weight_dither if self.plan.stochastic else None,
+        )
+
+    def check(self, leaf: Leaf, g: Any) -> None:
+        """Checks a leaf that has a gradient."""
+        name, stored, p = leaf.name, leaf.stored, leaf.p
+        if not _storage.is_trained(stored):
+            raise TypeError(
+                f"params{name} has a gradient but was an integer or None in init. Make "
+                "it a float array, or pass None or float0 as its gradient."
+            )
+        for field, x in zip(self.format.trees, stored, strict=True):
+            _checks.like(f"updates{name}", g, f"its parameter's state.{field}", x)
+        if p is not None:
+            _checks.like(f"params{name}", p, "its state", stored[0])
+        elif self.plan.stochastic and is_half(g):
+            raise ValueError(
+                f"updates{name} is {g.dtype}, and such weights stop moving unless they "
+                "are rounded stochastically. Call update(updates, state, params), or "
+                "pass rounding='nearest' to the optimizer."
+            )
+
+    def dense(self, leaf: Leaf, g: Array) -> tuple[Array, Arrays]:
+        """The update of a leaf, and what to store for it."""
+        kernel = self.kernel(leaf, g)
+        # On an explicit mesh the state may be split more finely than the rest, as in
+        # ZeRO. The kernel then works on the state's shards.
+        target = next((x for x in (leaf.stored[0], g, leaf.p) if is_split(x)), None)
+        if target is None:
+            return kernel(leaf.stored, g, leaf.p, leaf.first)
+        update, stored = kernel(
+            *sharded_like(target, (leaf.stored, g, leaf.p)), leaf.first
+        )
+        return sharded_like(g if leaf.p is None else leaf.p, update), stored
+
+    def idle(self, leaf: Leaf) -> tuple[Array | None, Arrays | None]:
+        """Likewise for a leaf with no gradient. `apply_updates` needs zeros, not None."""
+        stored, p = leaf.stored, leaf.p
+        if stored is None:
+            return None, None
+        if _storage.is_trained(stored):
+            hyper = cast(self.hyper, jnp.float32)
+            stored = self.format.idle(stored, self.frame, self.new_frame, hyper)
+        if p is None:
+            dtype = jnp.float32 if _storage.is_trained(stored) else bool
+            return jnp.zeros_like(stored[0], dtype), stored
+        is_key = jnp.issubdtype(p.dtype, jax.dtypes.prng_key)
+        return None if is_key else jnp.zeros_like(p), stored
+
+    def state(self, stored: list[Arrays | None]) -> Any:
+        """The new state, from what is to be stored for each leaf."""
+        trees = _trees.unzip(self.format.trees, stored, _trees.structure(self.tree))
+        return self.format.state(self.count, **trees, **self.new_frame)
 
 
-def _by_coordinate(fn: Callable[..., Any], stored: Arrays, *args: Any) -> Any:
-    """Calls `fn`, on real and imaginary parts apart if the state is complex."""
-    if not jnp.iscomplexobj(stored[0]):
-        return fn(stored, *args)
-    # XLA would see through the pairing, and keep each part in a temporary.
-    args = (_cpu.opaque(stored), *args)
-    parts = (fn(*jax.tree.map(part, args)) for part in (jnp.real, jnp.imag))
-    return jax.tree.map(lax.complex, *parts)
+def is_half(x: Any) -> bool:
+    return getattr(x, "dtype", None) in _checks.HALF
+
+
+def is_split(x: Array | None) -> bool:
+    """Whether `x` is sharded on an explicit mesh."""
+    return x is not None and any(jax.typeof(x).sharding.spec)
+
+
+def sharded_like(target: Array, arrays: Any) -> Any:
+    sharding = jax.typeof(target).sharding
+    return jax.tree.map(
+        lambda x: (
+            x
+            if jax.typeof(x).sharding.spec == sharding.spec
+            else jax.sharding.reshard(x, sharding)
+        ),
+        arrays,
+    )

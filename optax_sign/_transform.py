@@ -1,77 +1,124 @@
 """The one lift of a rule to an optax `GradientTransformation`."""
 
+import dataclasses
+import functools
+import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
-from optax_sign import _checks, _formats, _leaves, _rules, _step
-from optax_sign._formats import Format
+from optax_sign import _checks, _step, _storage, _trees
+from optax_sign._rules import Rule
+from optax_sign._step import Plan, Step
 
 
 def lift(
-    rule: _rules.Rule,
-    formats: dict[str, Format],
+    rule: Rule,
+    formats: dict[str, _storage.Format],
     hyper: dict[str, Any],
     state_format: str,
+    seed: ArrayLike,
     rounding: str = "nearest",
-    weight_decay: optax.ScalarOrSchedule | None = None,
     mask: Any = None,
+    **optional: optax.ScalarOrSchedule | None,
 ) -> optax.GradientTransformationExtraArgs:
     """Gives `rule` its state, schedules, weight decay, rounding and checks.
 
-    Without a `learning_rate`, the updates are the rule's direction.
+    `hyper` holds the rule's arguments and the `learning_rate`, without which the updates
+    are the rule's direction. Those in `optional`, such as `weight_decay`, may be None.
     """
-    if weight_decay is not None:
-        hyper["weight_decay"] = weight_decay
+    hyper = hyper | {k: v for k, v in optional.items() if v is not None}
     known = {
         k: _checks.hyperparameter(k, v) for k, v in hyper.items() if not callable(v)
     }
     _checks.one_of("rounding", rounding, ("stochastic", "nearest"))
     _checks.mask(mask)
-    fmt = _formats.choose(formats, state_format, known.get("b1"))
-    plan = _step.Plan(rule, fmt, rounding == "stochastic")
-    hyper.setdefault("learning_rate", -1.0)
+    fmt = _storage.choose(formats, state_format, known.get("b1"))
+    plan = Plan(rule, fmt, rounding == "stochastic")
+    optimizer = Optimizer(plan, hyper, mask, _checks.seed(seed))
+    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
 
-    def hyper_at(count: Array) -> dict[str, Any]:
-        return {k: v(count) if callable(v) else v for k, v in hyper.items()}
 
-    def init(params: optax.Params) -> optax.OptState:
-        leaves, treedef = jax.tree.flatten(params, is_leaf=_leaves.is_leaf)
-        rows = [
-            None if p is None else _leaves.fresh(fmt, name, p)
-            for name, p in zip(_leaves.names(treedef), leaves, strict=True)
-        ]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Optimizer:
+    plan: Plan
+    hyper: dict[str, Any]
+    mask: Any
+    seed: ArrayLike
+
+    def init(self, params: optax.Params) -> optax.OptState:
+        fmt, stored = self.plan.format, []
+        for name, p in _trees.named(params):
+            p = _trees.value(p)
+            if not isinstance(p, (type(None), jax.ShapeDtypeStruct, numbers.Number)):
+                _checks.array(f"params{name}", p)
+            stored.append(None if p is None else fmt.zeros(f"params{name}", p))
         count = jnp.zeros((), jnp.int32)
-        frame = fmt.next_frame(None, _rules.cast(hyper_at(count), jnp.float32))
-        trees = _leaves.to_trees(
-            fmt.trees, _leaves.to_columns(fmt.trees, rows), treedef
-        )
+        frame = fmt.next_frame(None, _step.cast(self._hyper_at(count), jnp.float32))
+        trees = _trees.unzip(fmt.trees, stored, _trees.structure(params))
         return fmt.state(count, **trees, **frame)
 
     def update(
+        self,
         updates: optax.Updates,
         state: Any,
         params: optax.Params | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        stored, treedef = _leaves.of_state(fmt, state)
-        grads = _leaves.like("updates", updates, treedef)
-        # Where init saw None, Equinox users pass a function or another non-array.
-        pairs = zip(stored[0], _leaves.like("params", params, treedef), strict=True)
-        weights = [None if x is None else p for x, p in pairs]
-        decayed = (False,) * len(grads)
-        if weight_decay is not None:
-            _checks.params_given("weight_decay", params)
-            decayed = _leaves.decayed(mask, params, treedef)
-        # Schedules run out here, where an eager caller's count is concrete.
-        scalars = state.count, fmt.frame(state), hyper_at(state.count)
-        steps, stored, count, frame = _step.step(
-            plan, treedef, decayed, stored, grads, weights, *scalars
-        )
-        trees = _leaves.to_trees(fmt.trees, stored, treedef)
-        return treedef.unflatten(steps), fmt.state(count, **trees, **frame)
+        return _update(*self.arguments(state, params), updates, _checks.enabled())
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    def arguments(self, state: Any, params: optax.Params | None) -> tuple[Any, ...]:
+        """Those of `Step`. Schedules and masks run here, where eager values are concrete."""
+        tree = _trees.first_tree(self.plan.format, state)
+        stored = jax.tree.leaves(tree, is_leaf=lambda x: x is None)
+        weights = [None] * len(stored)
+        if params is not None:
+            # Where init saw None, Equinox users pass a function or another non-array.
+            pairs = zip(stored, _trees.like("params", params, tree), strict=True)
+            weights = [None if x is None else p for x, p in pairs]
+        decays = ("weight_decay" in self.hyper,) * len(stored)
+        if "weight_decay" in self.hyper:
+            _checks.params_given("weight_decay", params)
+            mask = self.mask
+            # An Equinox module full of bools is callable, but is no function.
+            if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+                mask = mask(params)
+            if mask is not None:
+                decays = tuple(map(bool, _trees.spread("mask", mask, tree)))
+        return self.plan, decays, state, weights, self._hyper_at(state.count), self.seed
+
+    def _hyper_at(self, count: Array) -> dict[str, Any]:
+        return {
+            k: v(_trees.value(count)) if callable(v) else v
+            for k, v in self.hyper.items()
+        }
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "decays", "checking"))
+def _update(
+    plan: Plan,
+    decays: tuple[bool, ...],
+    state: Any,
+    params: list[Any],
+    hyper: dict[str, Any],
+    seed: Array,
+    grads: optax.Updates,
+    checking: bool,
+) -> tuple[optax.Updates, optax.OptState]:
+    """Steps all leaves. The checks run while tracing, so a repeat costs nothing."""
+    step, results = Step(plan, decays, state, params, hyper, seed), []
+    for leaf, g in zip(
+        step.leaves, _trees.like("updates", grads, step.tree), strict=True
+    ):
+        if _trees.is_absent(g):
+            results.append(step.idle(leaf))
+        else:
+            g = _trees.value(g)
+            step.check(leaf, g)
+            results.append(step.dense(leaf, g))
+    updates = _trees.structure(step.tree).unflatten(update for update, _ in results)
+    return updates, step.state([stored for _, stored in results])

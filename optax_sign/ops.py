@@ -10,7 +10,6 @@ A wrong type or dtype raises `TypeError`, and a wrong shape `ValueError`.
 import contextlib
 import functools
 import math
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -20,9 +19,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _cpu, _rules
-from optax_sign._arrays import Arrays
-from optax_sign._rules import Hyper
+from optax_sign import _checks, _rules, _step, _storage, _xla
+from optax_sign._kernel import Kernel
+from optax_sign._rules import Formula
+from optax_sign._storage import Format
+from optax_sign._xla import Arrays
 
 _enable_x64 = vars(jax if "enable_x64" in vars(jax) else jax.experimental)["enable_x64"]
 
@@ -63,7 +64,7 @@ def apply_adamax(
     scalars = dict(
         beta1_power=beta1_power, lr=lr, beta1=beta1, beta2=beta2, epsilon=epsilon
     )
-    return _apply(_adamax, scalars, var=var, m=m, v=v, grad=grad)
+    return _apply(_adamax, _storage.ADAMAX, scalars, var=var, m=m, v=v, grad=grad)
 
 
 def apply_addsign(
@@ -86,7 +87,7 @@ def apply_addsign(
         [-0.75 -0.25] [ 4.5 -3.5]
     """
     scalars = dict(lr=lr, alpha=alpha, sign_decay=sign_decay, beta=beta)
-    return _apply(_addsign, scalars, var=var, m=m, grad=grad)
+    return _apply(_addsign, _storage.MOMENTUM, scalars, var=var, m=m, grad=grad)
 
 
 def apply_powersign(
@@ -110,77 +111,66 @@ def apply_powersign(
         -2.718 -0.368 [ 4.5 -3.5]
     """
     scalars = dict(lr=lr, logbase=logbase, sign_decay=sign_decay, beta=beta)
-    return _apply(_powersign, scalars, var=var, m=m, grad=grad)
+    return _apply(_powersign, _storage.MOMENTUM, scalars, var=var, m=m, grad=grad)
 
 
-# Each of these turns MindSpore's scalars into a rule and its hyper-parameters.
-def _adamax(s: Hyper) -> tuple[_rules.Rule, Hyper]:
-    h = {"b1": s["beta1"], "b2": s["beta2"], "eps": s["epsilon"]}
-    return _rules.adamax, {**h, "bias_correction": 1 - s["beta1_power"]}
+def _adamax(
+    beta1_power: Array, lr: Array, beta1: Array, beta2: Array, epsilon: Array
+) -> Formula:
+    return _rules.adamax(-lr / (1 - beta1_power), None, beta1, beta2, epsilon)
 
 
-def _addsign(s: Hyper) -> tuple[_rules.Rule, Hyper]:
-    return _rules.addsign, {**s, "b1": s["beta"]}
+def _addsign(lr: Array, alpha: Array, sign_decay: Array, beta: Array) -> Formula:
+    return _rules.addsign(-lr, None, beta, alpha, sign_decay)
 
 
-def _powersign(s: Hyper) -> tuple[_rules.Rule, Hyper]:
+def _powersign(lr: Array, logbase: Array, sign_decay: Array, beta: Array) -> Formula:
     # exp(logbase * f) as e**(logbase * f), since exp(logbase) alone may overflow.
-    h = {
-        "base": jnp.full_like(s["lr"], math.e),
-        "sign_decay": s["logbase"] * s["sign_decay"],
-    }
-    return _rules.powersign, {**h, "b1": s["beta"]}
+    e = jnp.full_like(lr, math.e)
+    return _rules.powersign(-lr, None, beta, e, logbase * sign_decay)
 
 
-def _apply(translate: Any, scalars: dict[str, Any], **arrays: Any) -> Any:
+def _apply(
+    rule: _rules.Rule,
+    formats: dict[str, Format],
+    scalars: dict[str, Any],
+    **arrays: Any,
+) -> Any:
     for name, value in scalars.items():
         _checks.operator_scalar(name, value)
     for name, x in arrays.items():
         _checks.array(name, x)
-    names, values = tuple(arrays), tuple(arrays.values())
-    _check_arrays(names, tuple((x.shape, x.dtype) for x in values))
     # JAX would otherwise narrow a NumPy float64 without a word.
-    is_double = any(x.dtype == np.float64 for x in values)
+    is_double = any(x.dtype == np.float64 for x in arrays.values())
     with _enable_x64(True) if is_double else contextlib.nullcontext():
-        return _run(translate, scalars, *values)
+        return _run(rule, formats["full"], _checks.enabled(), scalars, arrays)
 
 
-@functools.lru_cache(256)
-def _check_arrays(names: tuple[str, ...], types: tuple[Any, ...]) -> None:
-    arrays = [SimpleNamespace(shape=shape, dtype=dtype) for shape, dtype in types]
-    for name, x in zip(names, arrays, strict=True):
-        _checks.dtype(name, x, _checks.FLOAT)
-        _checks.same_shape(name, x, "var", arrays[0])
+@functools.partial(jax.jit, static_argnames=("rule", "fmt", "checking"))
+def _run(
+    rule: _rules.Rule,
+    fmt: Format,
+    checking: bool,
+    scalars: dict[str, Array],
+    arrays: dict[str, Array],
+) -> Arrays:
+    for name, x in arrays.items():
+        _checks.floating(name, x)
+        _checks.shape(name, x, "var", arrays["var"].shape)
+    dtype = _checks.widest(jnp.float32, *(x.dtype for x in arrays.values()))
+    kernel = Kernel(dtype, rule(**_step.cast(scalars, dtype)), fmt, {}, {})
 
+    def advance(old: Arrays, grad: Array) -> Arrays:
+        def new() -> Arrays:
+            var, *moments = (x.astype(dtype) for x in old)
+            update, stored = kernel.step(tuple(moments), grad.astype(dtype))
+            pairs = zip((var + update, *stored), old, strict=True)
+            return tuple(x.astype(like.dtype) for x, like in pairs)
 
-@functools.partial(jax.jit, static_argnums=0)
-def _run(translate: Any, scalars: Hyper, *arrays: Array) -> Arrays:
-    scalars = _rules.cast(
-        scalars, _checks.widest(jnp.float32, *(x.dtype for x in arrays))
-    )
-    rule, h = translate(scalars)
-    h["learning_rate"] = scalars["lr"]
-    step = functools.partial(_step, rule(h), h)
-    return _cpu.vectorized(step, arrays[:-1], arrays[-1])
+        if all(x.dtype == dtype for x in old[1:]):
+            return new()
+        # The step takes the moments before they are narrowed, so it reads the old ones.
+        return _xla.in_order(lambda: new()[0], lambda: new()[1:], old)
 
-
-def _step(update: _rules.Update, h: Hyper, old: Arrays, grad: Array) -> Arrays:
-    var, stored = old[0], old[1:]
-    dtype = h["b1"].dtype
-
-    def moments() -> Arrays:
-        return _rules.accumulate(_rules.decay(stored, h), grad.astype(dtype), h)
-
-    def new_var() -> Array:
-        step = update(_rules.momentum(moments(), h), grad.astype(dtype))
-        return (var.astype(dtype) + step).astype(var.dtype)
-
-    def new_stored() -> Arrays:
-        return tuple(
-            x.astype(old.dtype) for x, old in zip(moments(), stored, strict=True)
-        )
-
-    if all(x.dtype == dtype for x in stored):
-        return new_var(), *new_stored()
-    # The step takes the moments before they are narrowed, so it reads the old ones.
-    return _cpu.in_order(new_var, new_stored, old)
+    old = tuple(arrays[name] for name in ("var", "m", "v") if name in arrays)
+    return _xla.in_long_rows(advance, old, arrays["grad"])

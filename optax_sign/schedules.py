@@ -4,7 +4,9 @@ Throughout, `T` is `decay_steps`, `n` is `num_periods` and `x = min(step, T) / T
 """
 
 import functools
+import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -140,7 +142,20 @@ def _schedule(formula: _Formula, seed: Any = None, **settings: Any) -> optax.Sch
     for name, value in settings.items():
         number = _checks.hyperparameter(name, value)
         settings[name] = value if number is None else number
+    if "num_periods" in settings:
+        settings["turns"], settings["steps"] = _pace(
+            settings["num_periods"], settings["decay_steps"]
+        )
     return functools.partial(_evaluate, formula, seed, settings)
+
+
+def _pace(n: Any, total: Any) -> tuple[Any, Any]:
+    """`n / total` as whole turns in so many steps, since a float cannot hold 1.4."""
+    if isinstance(n, float):
+        fraction = Fraction(n).limit_denominator(1000)
+        if math.isclose(fraction, n, rel_tol=2**-23):
+            return float(fraction.numerator), total * float(fraction.denominator)
+    return n, total
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -154,7 +169,11 @@ def _evaluate(formula: _Formula, seed: Any, settings: _Settings, step: Array) ->
         s["noise"] = normal(step.astype(jnp.uint32))
     value = formula(t, s)
     if "zero_after" in s:
-        over = s["num_periods"] * t >= s["zero_after"] * s["decay_steps"]
+        # Four roundings must not delay the end: in float32, 0.3 * 100 is above 30.
+        end = s["zero_after"] * s["decay_steps"]
+        over = s["num_periods"] * t >= end - 2 * float(jnp.finfo(t.dtype).eps) * abs(
+            end
+        )
         return jnp.where(over, 0, value)
     return value
 
@@ -184,5 +203,7 @@ def _noisy_linear_cosine(t: Array, s: _Settings) -> Array:
 
 
 def _phase(t: Array, s: _Settings) -> Array:
-    """`frac(n*x)`."""
-    return s["num_periods"] * t % s["decay_steps"] / s["decay_steps"]
+    """`frac(n*x)`. Each half of the bits of `t` has an exact product with `turns`."""
+    high = jax.lax.reduce_precision(t, exponent_bits=11, mantissa_bits=11)
+    a, b = (s["turns"] * part % s["steps"] for part in (high, t - high))
+    return (a - s["steps"] + b) % s["steps"] / s["steps"]

@@ -1,3 +1,4 @@
+import functools
 import itertools
 from pathlib import Path
 
@@ -11,24 +12,42 @@ import optax_sign
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
-RULES = ("adamax", "addsign", "powersign")
+PAPERS = ("adamax", "addsign", "powersign")
+RULES = (*PAPERS, "cautious")
 FORMATS = ("full", "16bit", "8bit")
 # What one step's rounding of AdaMax's state may cost.
 RTOL = {"full": 1e-6, "16bit": 5e-3, "8bit": 0.3}
 
+every_paper = pytest.mark.parametrize("rule", PAPERS)
 every_rule = pytest.mark.parametrize("rule", RULES)
 every_format = pytest.mark.parametrize("fmt", FORMATS)
 every_optimizer = pytest.mark.parametrize(
     ("rule", "fmt"), list(itertools.product(RULES, FORMATS))
 )
+# For slow tests of what depends on the state alone: each kind once, and every rule.
+KINDS = [
+    *zip(("adamax", "cautious", "adamax"), FORMATS, strict=True),
+    *zip(("addsign", "powersign", "addsign"), FORMATS, strict=True),
+]
+every_state = pytest.mark.parametrize(("rule", "fmt"), KINDS)
 compact = pytest.mark.parametrize("fmt", FORMATS[1:])
 half = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 
 
+def factory(rule, prefix="", decays=False):
+    """The public function for a rule, where "cautious" is AdaMax with caution."""
+    name = prefix + ("adamax" + "w" * decays if has_peak(rule) else rule)
+    extra = {"caution": True} if rule == "cautious" else {}
+    return functools.partial(getattr(optax_sign, name), **extra)
+
+
+def has_peak(rule):
+    return rule in ("adamax", "cautious")
+
+
 def make(rule, fmt="full", learning_rate=0.1, **kwargs):
-    if rule == "adamax" and "weight_decay" in kwargs:
-        rule = "adamaxw"
-    return getattr(optax_sign, rule)(learning_rate, state_format=fmt, **kwargs)
+    optimizer = factory(rule, decays="weight_decay" in kwargs)
+    return optimizer(learning_rate, state_format=fmt, **kwargs)
 
 
 def normal(*shape, dtype="float32", seed=0):
@@ -38,7 +57,8 @@ def normal(*shape, dtype="float32", seed=0):
 def stepper(tx, **extra_args):
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params, **extra_args)
-        return optax.apply_updates(params, updates), state
+        with jax.numpy_dtype_promotion("standard"):  # Updates may be the wider.
+            return optax.apply_updates(params, updates), state
 
     return step
 

@@ -28,6 +28,11 @@ def adamax(grads, learning_rate, b1=0.9, b2=0.999, eps=1e-8):
     return -learning_rate * (ratio.T / correction).T
 
 
+def cautious(grads, learning_rate, b1=0.9, caution=1.0, **others):
+    factor = 1 + caution * np.sign(np.float64(grads)) * np.sign(momenta(grads, b1))
+    return factor * adamax(grads, learning_rate, b1, **others)
+
+
 def addsign(grads, learning_rate, b1=0.9, alpha=1.0, sign_decay=1.0):
     g = np.asarray(grads, np.float64)
     factor = alpha + sign_decay * np.sign(g) * np.sign(momenta(g, b1))

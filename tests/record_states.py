@@ -10,7 +10,7 @@ import numpy as np
 from flax import serialization
 
 import optax_sign
-from tests.helpers import DATA, FORMATS, RULES, make, normal, train
+from tests.helpers import DATA, FORMATS, PAPERS, make, normal, train
 
 STATES = DATA / "states"
 
@@ -25,7 +25,7 @@ def tree(*leading, seed):
 
 if __name__ == "__main__":
     STATES.mkdir(exist_ok=True)
-    for rule, fmt in itertools.product(RULES, FORMATS):
+    for rule, fmt in itertools.product(PAPERS, FORMATS):
         path, tx = STATES / f"{rule}_{fmt}.msgpack", make(rule, fmt)
         if not path.exists():
             params, state = train(tx, tree(seed=0), tree(20, seed=1))

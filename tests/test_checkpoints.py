@@ -3,14 +3,23 @@ import itertools
 import chex
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
 import optax_sign
-from tests.helpers import FORMATS, assert_identical, every_optimizer, make, stepper
+from optax_sign import _rounding
+from tests.helpers import (
+    FORMATS,
+    assert_identical,
+    every_format,
+    every_paper,
+    make,
+)
 from tests.record_states import STATES
-from tests.test_devices import PARAMS, assert_sharded_like, mesh_of, place, run
+
+PARAMS = {"w": np.ones((2, 3), "f")}
 
 
 def save(path, tree):
@@ -21,24 +30,6 @@ def save(path, tree):
 def restore(path, like):
     with ocp.StandardCheckpointer() as checkpointer:
         return checkpointer.restore(path, like)
-
-
-@every_optimizer
-def test_resuming_on_another_mesh_is_bit_identical(rule, fmt, tmp_path):
-    tx = make(rule, fmt)
-    step = jax.jit(stepper(tx))
-    here, there = place(PARAMS, mesh_of()), place(PARAMS, mesh_of(shape=(4, 2)))
-    saved = run(step, here, jax.jit(tx.init)(here), here)
-    want = run(step, *saved, here)
-
-    fresh = there, jax.jit(tx.init)(there)
-    save(tmp_path / "run", saved)
-    by_orbax = restore(tmp_path / "run", fresh)
-    assert_sharded_like(there, by_orbax[1])
-    by_flax = serialization.from_bytes(fresh, serialization.to_bytes(saved))
-    by_flax = jax.device_put(by_flax, jax.tree.map(lambda x: x.sharding, fresh))
-    for restored in by_orbax, by_flax:
-        assert_identical(run(step, *restored, there), want)
 
 
 def test_another_format_or_rule_does_not_load(tmp_path):
@@ -58,8 +49,15 @@ def test_another_format_or_rule_does_not_load(tmp_path):
             restore(tmp_path / name, states[other])
 
 
-@every_optimizer
-def test_released_state_opens_and_continues(rule, fmt):
+def first_noise(dither, g, first):
+    """The noise of the release that recorded the files, which ignored the gradient."""
+    position = first + np.arange(g.size, dtype=np.uint32).reshape(g.shape)
+    return dither.start + dither.slope * position
+
+
+@every_paper
+@every_format
+def test_released_state_opens_and_continues(rule, fmt, monkeypatch):
     saved = serialization.msgpack_restore(
         (STATES / f"{rule}_{fmt}.msgpack").read_bytes()
     )
@@ -68,6 +66,32 @@ def test_released_state_opens_and_continues(rule, fmt):
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
     moments = optax_sign.get_moments(state)._asdict()
     chex.assert_trees_all_close(moments, saved["moments"], rtol=1e-6)
-    updates, _ = tx.update(saved["grads"], state, params)
+    monkeypatch.setattr(_rounding.Dither, "noise", first_noise)
+    with jax.disable_jit():  # So that no cache has, or keeps, the wrong noise.
+        updates, _ = tx.update(saved["grads"], state, params)
     np.testing.assert_allclose(updates["w"], saved["updates"]["w"], 2e-6)
     assert_identical(updates["b"], saved["updates"]["b"])
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("adamax", "b1 b2 eps learning_rate"),
+        ("adamaxw", "b1 b2 eps learning_rate weight_decay"),
+        ("addsign", "alpha b1 learning_rate sign_decay"),
+        ("powersign", "b1 base learning_rate sign_decay"),
+        ("scale_by_adamax", "b1 b2 eps"),
+        ("scale_by_addsign", "alpha b1 sign_decay"),
+        ("scale_by_powersign", "b1 base sign_decay"),
+    ],
+)
+def test_injected_state_keeps_its_released_keys(name, keys):
+    tx = optax.inject_hyperparams(getattr(optax_sign, name))(0.1)
+    assert sorted(tx.init(PARAMS).hyperparams) == keys.split()
+
+
+def test_orbax_without_a_target_is_told_so(tmp_path):
+    tx = make("adamax")
+    save(tmp_path / "state", tx.init(PARAMS))
+    with pytest.raises(TypeError, match="without a target"):
+        tx.update(PARAMS, restore(tmp_path / "state", None))

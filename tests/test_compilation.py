@@ -3,6 +3,7 @@
 import re
 
 import chex
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import pytest
@@ -11,11 +12,13 @@ from jax.sharding import AxisType, PartitionSpec
 from numpy.testing import assert_allclose
 
 import optax_sign
-from optax_sign import _step
 from tests.helpers import (
+    FORMATS,
     assert_identical,
     every_optimizer,
+    every_paper,
     every_rule,
+    every_state,
     make,
     normal,
     stepper,
@@ -23,7 +26,7 @@ from tests.helpers import (
 from tests.test_ops import arguments, call
 
 SHAPES = [(256, 256), (65536,), (64, 128, 3, 3)]
-SLOW_SHAPES = [(63, 129, 3, 3), (99_999,)]
+SLOW_SHAPES = [(63, 129, 3, 3), (64, 130, 3, 3), (99_999,)]
 
 
 def assert_no_temporary(fn, donated, *args):
@@ -53,10 +56,10 @@ def tree(dtype):
 
 
 @every_optimizer
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("decay", [{}, {"weight_decay": 0.1}], ids=["plain", "decay"])
-def test_donated_step_has_no_temporary(rule, fmt, dtype, decay):
-    tx, params = make(rule, fmt, **decay), tree(dtype)
+def test_donated_step_has_no_temporary(rule, fmt):
+    plain = [x for dtype in ("float32", "bfloat16", "float16") for x in tree(dtype)]
+    tx = make(rule, fmt, weight_decay=0.1, mask=[False, True])
+    params = [plain, plain[2::3]]
     assert_no_temporary(
         stepper(tx), (0, 1), params, jax.eval_shape(tx.init, params), params
     )
@@ -73,36 +76,29 @@ def test_nor_in_other_dtypes(rule, dtypes, x64):
     )
 
 
-@every_rule
+@every_paper
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_donated_operator_has_no_temporary(rule, dtype):
     assert_operator_has_no_temporary(rule, arguments(rule, SHAPES[0], (dtype,) * 4))
 
 
-@pytest.fixture
-def single_device(monkeypatch):
-    def forget_traces():
-        for fn in _step.step, _step._step_leaf, optax_sign.ops._run:
-            fn.clear_cache()
-
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
-    forget_traces()
-    yield
-    forget_traces()
+def one_device_mesh(kind):
+    return jax.make_mesh((1,), ("x",), (kind,), devices=jax.devices()[:1])
 
 
 def is_reshaped(fn, *args):
     return re.search(r"new_sizes=\(\d+, \d{3,}\)", str(jax.make_jaxpr(fn)(*args)))
 
 
-@every_optimizer
-def test_slow_shapes_run_in_long_rows(rule, fmt, request):
+@every_state
+def test_slow_shapes_run_in_long_rows(rule, fmt):
     tx = make(rule, fmt)
     params = [normal(*shape, dtype="bfloat16") for shape in SLOW_SHAPES]
     args = params, tx.init(params), params
-    assert not is_reshaped(stepper(tx), *args)
-    want = jax.jit(stepper(tx))(*args)
-    request.getfixturevalue("single_device")
+    with jax.set_mesh(one_device_mesh(AxisType.Auto)):
+        placed = jax.device_put(args, PartitionSpec())
+        assert not is_reshaped(stepper(tx), *placed)
+        want = jax.jit(stepper(tx))(*placed)
     assert is_reshaped(stepper(tx), *args)
     assert_no_temporary(stepper(tx), (0, 1), *args)
     assert_identical(jax.jit(stepper(tx))(*args), want)
@@ -112,17 +108,19 @@ def test_slow_shapes_run_in_long_rows(rule, fmt, request):
 
 @pytest.mark.parametrize("shape", SLOW_SHAPES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_operators_run_in_long_rows_too(shape, dtype, request):
+def test_operators_run_in_long_rows_too(shape, dtype):
     args = arguments("adamax", shape, (dtype,) * 4)
-    want = call("adamax", args)
-    request.getfixturevalue("single_device")
+    with jax.set_mesh(one_device_mesh(AxisType.Auto)):
+        want = call(
+            "adamax", args | {"grad": jax.device_put(args["grad"], PartitionSpec())}
+        )
     assert is_reshaped(lambda args: call("adamax", args), args)
     assert_operator_has_no_temporary("adamax", args)
     chex.assert_trees_all_close(call("adamax", args), want, rtol=1e-6, atol=1e-6)
 
 
-def test_explicit_mesh_of_one_device(single_device):
-    mesh = jax.make_mesh((1,), ("x",), (AxisType.Explicit,), devices=jax.devices()[:1])
+def test_explicit_mesh_of_one_device():
+    mesh = one_device_mesh(AxisType.Explicit)
     tx, g = make("adamax"), normal(*SLOW_SHAPES[0])
     with jax.set_mesh(mesh):
         placed = jax.device_put(g, PartitionSpec(None, "x"))
@@ -138,7 +136,7 @@ def test_operator_exports_with_a_symbolic_shape():
     assert_allclose(export.export(jax.jit(fn))(shape).call(normal(2, 3)), 0)
 
 
-@every_optimizer
+@every_state
 def test_eager_update_is_one_program(rule, fmt, compilations):
     params = [jnp.ones(n, "bfloat16") for n in (17, 19, 23)]
     state = make(rule, fmt).init(params)
@@ -148,26 +146,52 @@ def test_eager_update_is_one_program(rule, fmt, compilations):
     assert len(compilations) == 1
 
 
-@every_rule
+def test_a_pickled_optimizer_does_not_compile_again(compilations):
+    for fmt in FORMATS:
+        tx, g = make("adamax", fmt), jnp.ones(31)
+        state = tx.init(g)
+        want = tx.update(g, state)
+        compilations.clear()
+        assert_identical(
+            cloudpickle.loads(cloudpickle.dumps(tx)).update(g, state), want
+        )
+        assert not compilations
+
+
+@pytest.mark.parametrize(("rule", "fmt"), [("adamax", "8bit"), ("addsign", "full")])
+def test_many_small_leaves_are_optimized_once_and_step_alike(rule, fmt):
+    tx = make(rule, fmt)
+    params = [normal(64, dtype="bfloat16", seed=i) for i in range(33)]
+    args = params, tx.init(params), params
+    assert "inlineable" in lowered(stepper(tx), "cpu", *args)
+    many = jax.jit(stepper(tx))(*args)
+    few = jax.jit(stepper(tx))(params[:2], tx.init(params[:2]), params[:2])
+    assert_identical((many[0][:2], many[1][1][:2]), (few[0], few[1][1]))
+
+
+@every_paper
 def test_eager_operator_is_one_program(rule, compilations):
     for lr in (0.1, 0.2):
         call(rule, arguments(rule, (29,)) | {"lr": lr})
     assert len(compilations) == 1
 
 
-@every_optimizer
+@every_state
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowers_without_cpu_workarounds(rule, fmt, platform):
     tx, params = make(rule, fmt), tree("bfloat16") + tree("complex64") * (fmt == "full")
+    params += [jax.ShapeDtypeStruct((2,), "bfloat16")] * 40
+    paper = rule.replace("cautious", "adamax")
 
     def both(params, state, args):
-        return stepper(tx)(params, state, params), call(rule, args)
+        return stepper(tx)(params, state, params), call(paper, args)
 
     args = (
         params,
         jax.eval_shape(tx.init, params),
-        arguments(rule, dtypes=("bfloat16",) * 4),
+        arguments(paper, dtypes=("bfloat16",) * 4),
     )
     text = lowered(both, platform, *args)
     assert "stablehlo.multiply" in text
     assert "optimization_barrier" not in text
+    assert "inlineable" not in text

@@ -2,11 +2,13 @@
 
 import itertools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 from jax.experimental.sparse import BCOO
 
 import optax_sign
@@ -16,6 +18,7 @@ from tests.helpers import (
     every_format,
     every_optimizer,
     every_rule,
+    factory,
     half,
     make,
     train,
@@ -78,6 +81,7 @@ def test_sparse_leaf(rule, fmt):
             ("addsign", x, np.nan)
             for x in ("alpha", "sign_decay", "weight_decay", "b1")
         ),
+        *(("adamax", "caution", x) for x in (-0.1, 1.1, np.nan)),
         ("addsign", "rounding", "up"),
         ("addsign", "fmt", "4bit"),
     ],
@@ -102,7 +106,7 @@ def test_hyperparameter_of_another_type(value):
 @every_rule
 @half
 def test_injected_half_precision_names_the_fix(rule, dtype):
-    tx = optax.inject_hyperparams(getattr(optax_sign, rule))(0.1)
+    tx = optax.inject_hyperparams(factory(rule))(0.1)
     for init in (tx.init, jax.jit(tx.init)):
         with pytest.raises(TypeError, match=r"hyperparam_dtype=jnp\.float32"):
             init(jnp.ones(3, dtype))
@@ -148,6 +152,60 @@ def test_cast_state_does_not_step(fmt):
     )
     with pytest.raises(TypeError, match=r"state\.mu.*" + PATH):
         tx.update(params, state)
+
+
+@compact
+@pytest.mark.parametrize("field", ["count", "nu_scale", "mu_eps"])
+@pytest.mark.parametrize("grad", [np.ones(3, "f"), None])
+def test_cast_scalars_are_refused(fmt, field, grad):
+    tx = make("adamax", fmt)
+    state = tx.init(np.ones(3, "f"))
+    state = state._replace(**{field: getattr(state, field).astype("bfloat16")})
+    for use in (lambda: tx.update(grad, state), lambda: optax_sign.get_moments(state)):
+        with pytest.raises(TypeError, match=f"state.{field} .*bfloat16.*do not cast"):
+            use()
+
+
+@every_rule
+@half
+def test_half_precision_without_params_names_both_fixes(rule, dtype):
+    tx, g = make(rule), tree(jnp.ones(3, dtype))
+    with pytest.raises(ValueError, match=PATH + r".*state, params\).*'nearest'"):
+        tx.update(g, tx.init(g))
+
+
+@every_format
+def test_foreign_state_gets_its_own_advice(fmt):
+    tx, g = make("adamax", fmt), jnp.ones(3)
+    for state, advice in [
+        (optax.adamax(0.1).init(g), r"optax.adamax.*Moments\(\*"),
+        (serialization.to_state_dict(tx.init(g)), "without a target"),
+        ([serialization.to_state_dict(tx.init(g)), None], "without a target"),
+        ((tx.init(g), optax.EmptyState()), "that tx.init or tx.update returned"),
+    ]:
+        with pytest.raises(TypeError, match=advice) as error:
+            tx.update(g, state)
+        assert "state_format" not in str(error.value)
+
+
+def test_no_cache_remembers_a_skipped_check():
+    tx, wrapper = make("addsign"), optax_sign.round_stochastically()
+    p, g = jnp.ones(3, "bfloat16"), jnp.ones(3, "int32")
+    calls = [
+        lambda: tx.update(jnp.ones(1), tx.init(jnp.ones(3))),
+        lambda: wrapper.update(p[:1], wrapper.init(p), p),
+        lambda: optax_sign.ops.apply_addsign(p, p, 1.0, 1.0, 1.0, 0.5, p[:1]),
+        lambda: optax_sign.get_moments(tx.init(p)._replace(mu=g)),
+    ]
+    chex.disable_asserts()
+    try:
+        for call in calls:
+            call()
+    finally:
+        chex.enable_asserts()
+    for call in calls:
+        with pytest.raises((TypeError, ValueError), match="has (shape|dtype)"):
+            call()
 
 
 @every_rule

@@ -11,9 +11,11 @@ import optax_sign
 from benchmarks import accuracy
 from tests import oracle
 from tests.helpers import (
+    RTOL,
     compact,
     every_optimizer,
     every_rule,
+    has_peak,
     make,
     normal,
     train,
@@ -24,7 +26,7 @@ from tests.helpers import (
 @every_optimizer
 def test_bytes_per_parameter(rule, fmt):
     state = make(rule, fmt).init(jnp.ones(100, "bfloat16"))
-    size = {"full": 4, "16bit": 2, "8bit": 1}[fmt] * (2 if rule == "adamax" else 1)
+    size = {"full": 4, "16bit": 2, "8bit": 1}[fmt] * (1 + has_peak(rule))
     assert sum(x.nbytes for x in state if x.ndim) == 100 * size
 
 
@@ -67,6 +69,46 @@ def test_peak_decays_without_drift(fmt):
             optax_sign.get_moments(state).nu / oracle.peaks(grads[:steps])[-1]
         )
     assert_allclose(*errors, rtol=1e-4)
+
+
+@compact
+@pytest.mark.parametrize("b2", [0.0, 0.9, 0.999, 1.0])
+def test_moments_without_a_gradient_fade_by_b2(fmt, b2):
+    eps = lambda t: jnp.where(t < 50, 1e-8, 0.1)  # noqa: E731
+    tx, g, steps = (
+        make("adamax", fmt, b2=b2, eps=eps),
+        normal(64),
+        2100 if b2 > 0.9 else 9,
+    )
+    _, start = tx.update(g, tx.init(g))
+    end = jax.lax.fori_loop(0, steps, lambda _, s: tx.update(None, s)[1], start)
+    (_, m, v), (_, mu, nu) = map(optax_sign.get_moments, (start, end))
+    assert_allclose(nu, v * b2**steps, 2e-4)
+    # Beside an eps of 0.1, m is kept rather than faded.
+    faded, kept = np.sort(np.abs([m * b2**steps, m]), axis=0)
+    assert (abs(mu) >= faded * (1 - RTOL[fmt])).all()
+    assert (abs(mu) <= (kept if steps > 50 else faded) * (1 + RTOL[fmt])).all()
+
+
+@compact
+def test_a_seldom_falling_gradient_keeps_its_step(fmt):
+    def last_steps(fmt):
+        tx = make("adamax", fmt, 1.0)
+
+        def week(state, g):
+            state = jax.lax.fori_loop(0, 6, lambda _, s: tx.update(None, s)[1], state)
+            return tx.update(g, state)[::-1]
+
+        grads = np.outer(np.logspace(0, -2, 2857), np.linspace(1, 2, 256)).astype("f")
+        return jax.lax.scan(week, tx.init(grads[0]), grads)[1][-100:].mean()
+
+    assert_allclose(last_steps(fmt), -1, 0.06)
+
+
+def test_8bit_momentum_saturates():
+    g = np.float32([1e8, -1e8, 1e38, -1e38])
+    _, state = updates_of(make("addsign", "8bit"), g[None])
+    assert_array_equal(optax_sign.get_moments(state).mu, np.sign(g) * 1.5 * 2**22)
 
 
 @compact

@@ -9,11 +9,12 @@ from flax import linen as nn
 from flax.training.train_state import TrainState
 
 import optax_sign
-from tests.helpers import assert_identical, every_optimizer, make, normal
+from tests.helpers import assert_identical, every_state, make, normal
 
 X = normal(32, 4)
 Y = X @ normal(4, 2, seed=1)
 STEPS = 60
+pytestmark = pytest.mark.usefixtures("lenient")
 
 
 def squared_error(prediction):
@@ -32,7 +33,7 @@ def assert_trained(losses, traces):
     assert losses[-1] < losses[0] / 10
 
 
-@every_optimizer
+@every_state
 def test_linen_with_boxed_bfloat16_params(rule, fmt):
     init = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
     model, traces, losses = (
@@ -61,7 +62,7 @@ def test_linen_with_boxed_bfloat16_params(rule, fmt):
     assert specs.opt_state[1] == specs.params
 
 
-@every_optimizer
+@every_state
 def test_nnx(rule, fmt):
     # flax.nnx 0.12.12 does not import on jax 0.12.2.
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
@@ -95,7 +96,7 @@ class Model(eqx.Module):
     key: jax.Array
 
 
-@every_optimizer
+@every_state
 def test_equinox_with_functions_integers_and_keys(rule, fmt):
     key = jax.random.key(0)
     model = Model(eqx.nn.MLP(4, 2, 16, 1, key=key), jnp.int32(7), key)

@@ -13,7 +13,8 @@ from tests.helpers import (
     assert_identical,
     every_format,
     every_optimizer,
-    every_rule,
+    every_paper,
+    has_peak,
     make,
     normal,
     train,
@@ -38,7 +39,7 @@ def test_get_decodes_and_set_undoes_it(rule, fmt):
         distance(mu, oracle.momenta(GRADS)[-1])
         < {**RTOL, "16bit": 0.01, "8bit": 0.45}[fmt]
     )
-    if rule == "adamax":
+    if has_peak(rule):
         # Half a code, or half a unit of float32 for each of the 30 decays.
         rtol = {"full": 30 * 2**-24, "16bit": 2**-9, "8bit": 2**-3}[fmt]
         assert_allclose(nu, oracle.peaks(GRADS)[-1], rtol)
@@ -47,7 +48,7 @@ def test_get_decodes_and_set_undoes_it(rule, fmt):
     assert_identical(jax.jit(set_moments)(state, moments), state)
 
 
-@every_rule
+@every_paper
 @pytest.mark.parametrize(
     ("old", "new"), [*zip(FORMATS, FORMATS[1:] + FORMATS[:1], strict=True)]
 )
@@ -59,13 +60,13 @@ def test_a_run_changes_format(rule, old, new):
     )
     want = getattr(oracle, rule)(GRADS, 0.1)[20:]
     rtol = RTOL["8bit" if "8bit" in (old, new) else "16bit"]
-    if rule == "adamax":
+    if has_peak(rule):
         assert distance(got, want) < rtol / 2
     else:
         assert np.isclose(got, want, 1e-5).mean() > 1 - rtol / 3
 
 
-def test_a_run_of_optax_adamax_continues():
+def test_a_run_of_optax_adamax_continues(lenient):
     want, _ = updates_of(optax.adamax(0.1), GRADS)
     _, (theirs, _) = updates_of(optax.adamax(0.1), GRADS[:20])
     tx = make("adamax")
@@ -107,6 +108,17 @@ def test_partition_is_joined_and_split(fmt):
     new = get_moments(set_moments(state, Moments(7, params, params)))
     assert new.count == 7
     assert_allclose(np.concatenate(jax.tree.leaves(new.mu)), 1, RTOL[fmt])
+
+
+def test_count_is_that_of_the_busiest_part():
+    parts = {
+        "a": make("adamax"),
+        "b": optax.conditionally_mask(make("adamax"), lambda t: t == 0),
+    }
+    params = {"a": jnp.ones(2), "b": jnp.ones(2)}
+    tx = optax.partition(parts, {"a": "a", "b": "b"})
+    _, state = train(tx, params, {k: jnp.ones((3, 2)) for k in params})
+    assert get_moments(state).count == 3
 
 
 @every_optimizer

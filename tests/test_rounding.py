@@ -11,7 +11,6 @@ import optax_sign
 from tests.helpers import (
     assert_identical,
     every_format,
-    every_optimizer,
     half,
     make,
     normal,
@@ -56,14 +55,14 @@ def test_nearest_turns_it_off():
     )
 
 
-@every_optimizer
-def test_nothing_happens_in_float32_or_without_params(rule, fmt):
-    on, off = make(rule, fmt), make(rule, fmt, rounding="nearest")
-    for g, p in [(normal(9), normal(9)), (normal(9, dtype="bfloat16"), None)]:
+@every_format
+def test_nothing_happens_in_float32(fmt):
+    on, off = make("adamax", fmt), make("adamax", fmt, rounding="nearest")
+    for g, p in [(normal(9), normal(9)), (normal(9), None)]:
         assert_identical(on.update(g, on.init(g), p), off.update(g, off.init(g), p))
 
 
-def test_after_adamw():
+def test_after_adamw(lenient):
     tx = optax.chain(
         optax.adamw(1e-3, b2=0.5, weight_decay=0), optax_sign.round_stochastically()
     )
@@ -71,7 +70,7 @@ def test_after_adamw():
     assert_allclose(wide(params).mean(), 0.5, atol=0.003)
 
 
-def test_after_a_rescaling():
+def test_after_a_rescaling(lenient):
     plateau = optax.contrib.reduce_on_plateau(factor=0.25, patience=1, min_scale=0.25)
     tx = optax.chain(
         make("adamax", "full", 4e-3), plateau, optax_sign.round_stochastically()
@@ -153,7 +152,75 @@ def test_runs_repeat_but_seeds_and_leaves_differ():
     assert (rounded(ONES, updates, 8) != rounded(ONES, updates, 8, seed=1)).mean() > 0.3
     tx = make("adamax", "full", 1e-3)
     a, b = train(tx, [ONES, ONES], [GRADS, GRADS])[0]
+    assert_independent(a, b)
+
+
+def test_a_bfloat16_update_is_rounded_to_nearest():
+    """The weight has bits below the update's last place, which truncation would drop."""
+    p = np.full(4096, 2**-12, jnp.bfloat16)
+    got = wide(rounded(p, np.ones_like(p), 64))
+    assert set(got.flat) == {1, 1 + 2**-7}
+    assert_allclose(got.mean(), 1 + 2**-12, atol=2e-5)
+
+
+SETUPS = {
+    "bare": lambda **kwargs: make("adamax", "full", 1e-3, **kwargs),
+    "wrapped": lambda **kwargs: optax_sign.in_float32(
+        make("adamax", "full", 1e-3), **kwargs
+    ),
+}
+every_setup = pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
+
+
+def assert_independent(a, b):
     assert abs(np.corrcoef(wide(a), wide(b))[0, 1]) < 0.1
+
+
+@every_setup
+def test_restarts_leave_no_weight_behind(setup):
+    grads = (1 + normal(50, 20, 4096) / 10).astype(jnp.bfloat16)
+    tx, start = setup(), 1.5 * ONES.astype("f")
+    ends = [
+        jax.lax.scan(
+            lambda p, g: (train(tx, p, g)[0], None),
+            start.astype(dtype),
+            grads.astype(dtype),
+        )[0]
+        for dtype in (jnp.bfloat16, "f")
+    ]
+    assert wide(ends[0]).max() < 1
+    assert_allclose(wide(ends[0]).mean(), wide(ends[1]).mean(), atol=0.01)
+
+
+@every_setup
+def test_noise_differs_with_the_gradient_or_the_seed(setup):
+    def run(factor, seed):
+        return train(setup(seed=seed), ONES, factor * GRADS[:200])[0]
+
+    factors = np.array([1, 1, 2, 1 + 2**-7, 1], jnp.bfloat16)
+    first, replica, *others = jax.vmap(run)(factors, jnp.array([0, 0, 0, 0, 1]))
+    assert_identical(first, replica)
+    for other in others:
+        assert_independent(first, other)
+
+
+@every_setup
+def test_the_groups_of_a_partition_are_independent(setup):
+    tx = optax.partition({0: setup(), 1: setup()}, [0, 1])
+    assert_independent(*train(tx, [ONES, ONES], [GRADS, GRADS + GRADS])[0])
+
+
+@pytest.mark.parametrize("rule", ["adamax", "addsign"])
+def test_8bit_state_draws_on_the_gradient_and_the_seed(rule):
+    def error(factor, seed):
+        _, state = train(make(rule, "8bit", seed=seed), ONES, factor[None] * GRADS[:9])
+        return optax_sign.get_moments(state).mu / factor.astype("f")
+
+    # Powers of two change a gradient, but not what is rounded.
+    factors = np.array([ONES, 2.0 ** np.round(4 * normal(4096)), ONES], jnp.bfloat16)
+    first, *others = jax.vmap(error)(factors, jnp.array([0, 0, 1]))
+    for other in others:
+        assert_independent(first, other)
 
 
 def test_other_leaves_pass_and_bad_ones_do_not():

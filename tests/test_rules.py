@@ -13,10 +13,22 @@ from numpy.testing import assert_allclose
 import optax_sign
 from optax_sign import ops
 from tests import oracle
-from tests.helpers import RULES, every_rule, make, normal, updates_of, wide
+from tests.helpers import (
+    PAPERS,
+    RULES,
+    assert_identical,
+    every_format,
+    every_rule,
+    factory,
+    make,
+    normal,
+    updates_of,
+    wide,
+)
 
 CUSTOM = {
     "adamax": dict(b1=0.8, b2=0.95, eps=1e-3),
+    "cautious": dict(b1=0.8, b2=0.95, eps=1e-3, caution=0.25),
     "addsign": dict(b1=0.7, alpha=1.5, sign_decay=0.25),
     "powersign": dict(b1=0.7, base=2.0, sign_decay=0.5),
 }
@@ -43,7 +55,7 @@ def eager(tx, grads, params=None):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_matches_the_oracle(rule, custom, dtype, x64):
     grads, hyper = normal(200, 16, dtype=dtype), CUSTOM[rule] if custom else {}
-    got, _ = updates_of(make(rule, **hyper), grads)
+    got, _ = updates_of(make(rule, rounding="nearest", **hyper), grads)
     assert got.dtype == dtype
     eps = float(jnp.finfo(dtype).eps)
     rtol = eps if eps > 1e-4 else 8 * eps  # Half precision is rounded only once.
@@ -54,7 +66,7 @@ def test_matches_the_oracle(rule, custom, dtype, x64):
 @every_rule
 def test_scale_by_is_the_direction(rule):
     grads = normal(20, 8)
-    direction = getattr(optax_sign, f"scale_by_{rule}")(**CUSTOM[rule])
+    direction = factory(rule, "scale_by_")(**CUSTOM[rule])
     got, _ = updates_of(optax.chain(direction, optax.scale(-0.1)), grads)
     assert_allclose(got, getattr(oracle, rule)(grads, 0.1, **CUSTOM[rule]), 1e-6, 1e-7)
 
@@ -62,15 +74,16 @@ def test_scale_by_is_the_direction(rule):
 @every_rule
 def test_schedules_are_read_from_zero(rule):
     grads, t = normal(5, 8), np.arange(5)[:, None]
-    extra = {} if rule == "adamax" else {"sign_decay": lambda t: 1 - t / 4}
-    got, _ = updates_of(make(rule, learning_rate=lambda t: 1.0 + t, **extra), grads)
+    name = "caution" if rule == "cautious" else "sign_decay"
+    extra = {} if rule == "adamax" else {name: lambda t: 1 - t.astype("f") / 4}
+    got, _ = updates_of(make(rule, learning_rate=lambda t: 1 + t, **extra), grads)
     want = getattr(oracle, rule)(grads, 1, **{k: f(t) for k, f in extra.items()})
     assert_allclose(got, (1 + t) * want, 1e-5, 1e-6)
 
 
 @every_rule
 @pytest.mark.parametrize(
-    "decay", [0.5, lambda t: 0.5 + t], ids=["constant", "schedule"]
+    "decay", [0.5, lambda t: 0.5 + jnp.float32(t)], ids=["constant", "schedule"]
 )
 @pytest.mark.parametrize(
     "mask",
@@ -86,7 +99,28 @@ def test_weight_decay_is_decoupled_and_masked(rule, decay, mask):
     chex.assert_trees_all_close(got, want, rtol=1e-6)
 
 
-def test_adamaxw_is_optaxs_in_float32():
+@every_rule
+def test_weight_decay_follows_its_schedule(rule):
+    tx = make(rule, weight_decay=lambda t: 0.5 + jnp.float32(t))
+    got, _ = updates_of(tx, np.zeros((3, 1), "f"), np.ones(1, "f"))
+    assert_allclose(got[:, 0], [-0.05, -0.15, -0.25], 1e-6)
+
+
+@every_format
+def test_caution_can_start_in_the_middle_of_a_run(fmt):
+    grads = normal(20, 64)
+    grads[-1, :8] = 0
+    plain, state = updates_of(make("adamax", fmt), grads)
+    assert_identical(updates_of(make("adamax", fmt, caution=0), grads), (plain, state))
+    _, before = updates_of(make("adamax", fmt), grads[:-1])
+    got, after = updates_of(make("cautious", fmt), grads[-1:], state=before)
+    assert_identical(after, state)
+    factor = 1 - np.sign(grads[-1]) * np.sign(plain[-1])
+    assert set(factor) == {0, 1, 2}
+    assert_allclose(got[0], factor * plain[-1], 1e-6)
+
+
+def test_adamaxw_is_optaxs_in_float32(lenient):
     grads, params = normal(50, 8), normal(8, seed=1)
     got, _ = updates_of(optax_sign.adamaxw(0.1), grads, params)
     assert_allclose(got, updates_of(optax.adamaxw(0.1), grads, params)[0], 1e-5, 1e-7)
@@ -111,7 +145,7 @@ def test_adamax_step_is_bounded(seed, b1, gap):
     assert abs(steps).max() <= (1 - b1) / (1 - b1 / b2) * (1 + 1e-5)
 
 
-@given(st.sampled_from(RULES), seeds, st.floats(0, 0.9), st.floats(0, 1))
+@given(st.sampled_from(PAPERS), seeds, st.floats(0, 0.9), st.floats(0, 1))
 def test_operator_equals_optimizer(rule, seed, b1, f):
     grads, zeros = rough(seed), np.zeros(8, np.float32)
     tx = make(rule, b1=b1, **({} if rule == "adamax" else {"sign_decay": f}))

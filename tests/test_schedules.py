@@ -36,6 +36,26 @@ def test_sign_decays(total, n, zero_after):
         assert_allclose(schedule(7), want[7], atol=1e-6)
 
 
+@pytest.mark.parametrize("total", [100, 140, 999_999, 3_000_001])
+@pytest.mark.parametrize("n", ["1", "1.4", "7", "19"])
+def test_restarts_and_ends_fall_on_the_very_step(total, n):
+    period, restart = total / Fraction(n), schedules.restart_sign_decay(total, float(n))
+    starts = np.array([math.ceil(k * period) for k in range(1, int(float(n)) + 1)])
+    assert (restart(starts) > 0.9).all()
+    assert (restart(starts - 1) < 0.1).all()
+    for zero_after in ("0.3", "0.7"):
+        end = math.ceil(Fraction(zero_after) * period)
+        for decay in schedules.cosine_sign_decay, schedules.restart_sign_decay:
+            schedule = decay(total, float(n), float(zero_after))
+            assert schedule(end) == 0 < schedule(end - 1)
+
+
+@pytest.mark.parametrize("total", [999_999, 2**24 + 3, 2**31 - 1])
+def test_a_long_restart_decay_ends_at_one(total):
+    assert schedules.restart_sign_decay(total, 19)(total) == 1
+    assert jax.jit(lambda n: schedules.restart_sign_decay(total, n)(total))(19) == 1
+
+
 def test_linear_decay_ends_at_zero():
     assert jax.jit(schedules.linear_sign_decay(41))(41) == 0
     assert schedules.linear_sign_decay(2**32)(2**30) == 0.75

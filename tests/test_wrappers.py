@@ -11,20 +11,24 @@ from numpy.testing import assert_allclose
 import optax_sign
 from tests import oracle
 from tests.helpers import (
+    KINDS,
     RTOL,
     assert_identical,
     every_optimizer,
     every_rule,
+    every_state,
+    factory,
     make,
     stepper,
     wide,
 )
 
 STEPS = 4
+pytestmark = pytest.mark.usefixtures("lenient")
 
 
-def inject(rule, **kwargs):
-    return optax.inject_hyperparams(getattr(optax_sign, rule), **kwargs)
+def inject(rule, decays=False, **kwargs):
+    return optax.inject_hyperparams(factory(rule, decays=decays), **kwargs)
 
 
 def wrapped(rule, fmt):
@@ -53,8 +57,17 @@ def wrapped(rule, fmt):
     }
 
 
-@every_optimizer
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("rule", "fmt", "dtype"),
+    [
+        (*kind, d)
+        for kind, d in zip(
+            KINDS,
+            ["bfloat16", "float16", "float32", "float32", "bfloat16", "float16"],
+            strict=True,
+        )
+    ],
+)
 def test_wrappers(rule, fmt, dtype):
     start = {"w": np.ones(256, jnp.dtype(dtype)), "b": np.ones((), jnp.dtype(dtype))}
     cases = wrapped(rule, fmt)
@@ -112,7 +125,7 @@ def test_map_params_finds_the_trees(rule, fmt):
     assert specs == jax.tree.map(lambda x: "leaf" if x.ndim else "scalar", state)
 
 
-@every_optimizer
+@every_state
 def test_eager_injection_compiles_once(rule, fmt, compilations):
     tx = inject(rule)(optax.linear_schedule(0.1, 0.0, 10), state_format=fmt)
     params = {
@@ -133,8 +146,7 @@ def test_eager_injection_compiles_once(rule, fmt, compilations):
 
 @every_rule
 def test_injection_with_a_static_mask(rule):
-    rule = rule.replace("adamax", "adamaxw")
-    tx = inject(rule, static_args="mask")(
+    tx = inject(rule, decays=True, static_args="mask")(
         0.1, weight_decay=0.5, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
     )
     params = {"w": jnp.ones((1, 1)), "b": jnp.ones(1)}

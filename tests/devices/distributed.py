@@ -1,7 +1,6 @@
-"""One of the two processes of test_devices.py."""
+"""One of the two processes of test_meshes.py."""
 
 import hashlib
-import itertools
 import sys
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.helpers import FORMATS, RULES, make, normal, train
+from tests.helpers import KINDS, make, normal, train
 
 
 def digest(devices):
@@ -19,9 +18,7 @@ def digest(devices):
     grads = jax.make_array_from_callback(grads.shape, sharding, grads.__getitem__)
 
     def run(grads):
-        return [
-            train(make(*x), grads[0], grads) for x in itertools.product(RULES, FORMATS)
-        ]
+        return [train(make(*x), grads[0], grads) for x in KINDS]
 
     results = jax.tree.leaves(
         jax.jit(run, out_shardings=NamedSharding(mesh, P()))(grads)
@@ -33,7 +30,7 @@ def digest(devices):
 
 if __name__ == "__main__":
     address, rank = sys.argv[1:]
-    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 1)
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     jax.distributed.initialize(
         address,

@@ -1,0 +1,85 @@
+"""One step of one array, or of a part of one: load, accumulate, store, update, round."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from optax_sign import _checks, _rounding, _xla
+from optax_sign._rounding import Dither
+from optax_sign._rules import Formula
+from optax_sign._storage import Format, Frame
+from optax_sign._xla import Arrays
+
+
+class Kernel(NamedTuple):
+    """What all arrays share in one step. Each part that is None is left out."""
+
+    dtype: Any  # Of the arithmetic, and of the formula's scalars.
+    formula: Formula
+    format: Format
+    frame: Frame
+    new_frame: Frame
+    weight_decay: Array | None = None  # With the learning rate and its sign.
+    state_dither: Dither | None = None
+    weight_dither: Dither | None = None
+
+    def step(
+        self, stored: Arrays, g: Array, p: Array | None = None, first: ArrayLike = 0
+    ) -> tuple[Array, Arrays]:
+        """The update for weights `p`, and what to store in place of `stored`.
+
+        `first` is the position of the first element, so a part of a leaf draws the noise
+        that it would draw as one of the whole.
+        """
+        advance = functools.partial(_by_coordinate, self._advance, first=first)
+        stored = _xla.in_long_rows(advance, stored, g)
+        # The update reads the moments as stored. To read them unrounded it would need
+        # the old state too, which a donated step could then not overwrite.
+        update = _by_coordinate(self._descend, stored, g, p)
+        dtype = g.dtype if p is None else _checks.widest(g.dtype, p.dtype)
+        if self.weight_dither and p is not None and p.dtype in _checks.HALF:
+            noise = self.weight_dither.noise(g, first)
+            return _rounding.land(dtype, update, p, noise), stored
+        return update.astype(dtype), stored
+
+    def _advance(self, stored: Arrays, g: Array, first: ArrayLike) -> Arrays:
+        old = self._widen(self.format.load(stored, self.frame))
+        new = self.formula.accumulate(old, self._widen(g))
+        noise = (
+            self.state_dither.noise(g, first)
+            if self.state_dither
+            else _rounding.NEAREST
+        )
+        return tuple(
+            x.astype(stored[0].dtype)
+            for x in self.format.store(new, self.new_frame, noise)
+        )
+
+    def _descend(self, stored: Arrays, g: Array, p: Array | None) -> Array:
+        new, g, p = self._widen((self.format.load(stored, self.new_frame), g, p))
+        if self.format.word is not None:  # A code may have no room for NaN or inf.
+            new = new._replace(m=jnp.where(jnp.isfinite(g), new.m, g))
+        update = self.formula.update(new, g)
+        return update if self.weight_decay is None else update + self.weight_decay * p
+
+    def _widen(self, arrays: Any) -> Any:
+        return jax.tree.map(lambda x: x.astype(self.dtype), arrays)
+
+
+def _by_coordinate(
+    fn: Callable[..., Any], stored: Arrays, *arrays: Any, **scalars: Any
+) -> Any:
+    """Calls `fn`, on real and imaginary parts apart if the state is complex."""
+    if not jnp.iscomplexobj(stored[0]):
+        return fn(stored, *arrays, **scalars)
+    # XLA would see through the pairing, and keep each part in a temporary.
+    arrays = (_xla.opaque(stored), *arrays)
+    parts = (
+        fn(*jax.tree.map(part, arrays), **scalars) for part in (jnp.real, jnp.imag)
+    )
+    return jax.tree.map(lax.complex, *parts)

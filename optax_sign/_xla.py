@@ -1,0 +1,178 @@
+"""Ways round the slow choices of XLA, each of which computes what its plain form does.
+
+Only a CPU's lowering sees a fence or a reshape. `python -m benchmarks.workarounds`
+takes each one away in turn, and prints what that costs.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.typing import ArrayLike, DTypeLike
+
+Arrays = tuple[Array, ...]
+_T = TypeVar("_T")
+_MANY = 32  # Leaves. Fewer compile in a second or two, whatever we do.
+_SMALL = 2**12  # Elements.
+# True while gradients are computed on the fly, which a fence would make XLA store.
+fusing = jax.make_user_context(False)
+
+
+def maximum(bound: ArrayLike, x: Array) -> Array:
+    """`jnp.maximum` in one CPU instruction, not four. Only `x` passes on a NaN."""
+    return jnp.where(x < bound, bound, x)
+
+
+def minimum(bound: ArrayLike, x: Array) -> Array:
+    """`jnp.minimum`, likewise."""
+    return jnp.where(x > bound, bound, x)
+
+
+def copysign_one(x: Array) -> Array:
+    """`jnp.copysign(1, x)` in one CPU instruction, from the bits of -0 and of 1."""
+    word = np.dtype(f"uint{8 * x.dtype.itemsize}")
+    sign_bit, one = np.array([-0.0, 1.0], x.dtype).view(word)
+    bits = lax.bitcast_convert_type(x, word)
+    return lax.bitcast_convert_type(bits & sign_bit | one, x.dtype)
+
+
+def sign(x: Array) -> Array:
+    """`jnp.sign` in fewer CPU instructions. Zero and NaN are their own signs."""
+    return jnp.where(abs(x) > 0, copysign_one(x), lax.stop_gradient(x))
+
+
+def tabulated(fn: Callable[[Any], Array]) -> Callable[[Array], Array]:
+    """`fn` of an array of signs, from its three values. XLA would call it for each."""
+    below, zero, above = fn(-1), fn(0), fn(1)
+    # Where it is chosen, adding `s` adds 0 or passes on a NaN.
+    return lambda s: jnp.where(s > 0, above, jnp.where(s < 0, below, zero + s))
+
+
+def zeros_like(x: Any, dtype: DTypeLike) -> Array:
+    """`jnp.zeros_like` whose result keeps the sharding of `x` on its way out of `jit`."""
+    if isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.number):
+        x = jax.device_put(x, jax.memory.Space.Device)
+        # XLA drops the select, but only after it has passed the sharding through.
+        return jnp.where(False, x.real.astype(dtype), jnp.zeros((), dtype))
+    return jnp.zeros_like(x, dtype)
+
+
+def precomputed(scalars: Callable[[], _T], users: int) -> _T:
+    """`scalars()`, kept out of the loops of the leaves that use them, if those are many.
+
+    XLA would paste the arithmetic, and any constant, into each loop. Kept out, the leaves
+    of one shape share their machine code.
+    """
+    return fenced(scalars) if users > _MANY else scalars()
+
+
+def per_shape(fn: Callable[..., _T], users: int) -> Callable[..., _T]:
+    """`fn`, traced once for each shape, and for many small leaves optimized once too.
+
+    XLA pastes a function into each caller before it optimizes. Pasting it later is much
+    less work, but keeps the caller's addition out of its loops, which large leaves feel.
+    The attribute is that of `jax.Inline.XLA_LATE`; before jax 0.12 it means "never".
+    """
+    early = jax.jit(fn)
+
+    @jax.jit
+    def late(*args: Any) -> _T:
+        def marked(*args: Any) -> _T:
+            return set_xla_metadata(early(*args), inlineable="xla_late")
+
+        return lax.platform_dependent(*args, cpu=marked, default=early)
+
+    def call(*args: Any) -> _T:
+        size = jax.tree.leaves(args)[0].size
+        is_small = not export.is_symbolic_dim(size) and size <= _SMALL
+        return (late if is_small and users > _MANY else early)(*args)
+
+    return call
+
+
+def opaque(x: _T) -> _T:
+    """`x`, hidden from XLA's algebra."""
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def fenced(fn: Callable[[], _T]) -> _T:
+    """`fn()`, finished before anything uses it.
+
+    XLA on CPU pastes cheap arithmetic into each loop that needs its result. A branch
+    on a condition that it cannot read is the one thing that it neither fuses across
+    nor reorders, on every version of JAX that we support.
+    """
+
+    def never() -> _T:
+        return jax.tree.map(jnp.zeros_like, fn())
+
+    return lax.platform_dependent(cpu=lambda: lax.cond(_true(), fn, never), default=fn)
+
+
+def in_order(
+    first: Callable[[], Array], then: Callable[[], Arrays], old: Arrays
+) -> Arrays:
+    """`(first(), *then())`, which replace `old`, with `first` finished first.
+
+    Otherwise XLA copies every array that `first` reads and `then` overwrites.
+    """
+
+    def branch(true: Array, fn: Callable[[], _T], old: Any) -> _T:
+        def never() -> _T:
+            # Just `old`, but varying over the axes of a shard_map as `fn()` does.
+            return jax.tree.map(lambda a, b: jnp.where(False, a, b), fn(), old)
+
+        return lax.cond(true, fn, never)
+
+    def on_cpu() -> Arrays:
+        result, done = branch(_true(), lambda: (first(), _true()), (old[0], False))
+        return result, *branch(done, then, old[1:])
+
+    return lax.platform_dependent(cpu=on_cpu, default=lambda: (first(), *then()))
+
+
+def in_long_rows(
+    fn: Callable[[Arrays, Array], Arrays], old: Arrays, g: Array
+) -> Arrays:
+    """`fn(old, g)`, which replaces `old`, reshaped if XLA would run it on scalars."""
+    shape = _with_long_rows(g.shape)
+    on_a_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in (*old, g))
+    if shape == g.shape or on_a_mesh or fusing.value:
+        return fn(old, g)
+
+    def on_cpu(old: Arrays, g: Array) -> Arrays:
+        args = jax.tree.map(lambda x: x.reshape(shape), (old, g))
+        # On jax 0.10, any other idle branch would cost a donated step a temporary.
+        new = lax.cond(_true(), fn, lambda old, _: old, *args)
+        return tuple(x.reshape(g.shape) for x in new)
+
+    return lax.platform_dependent(old, g, cpu=on_cpu, default=fn)
+
+
+def _with_long_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A shape that XLA vectorizes, if merging or splitting odd axes gives one.
+
+    The mesh of `jit`'s `in_shardings` cannot be seen from here, and a reshape would
+    undo its sharding. But a mesh of 2, 4, 8, ... devices never splits an odd axis.
+    """
+    size = math.prod(shape)
+    if export.is_symbolic_dim(size) or size < 2**14:
+        return shape
+    # XLA loops over the last axis. It gives up on vectors if that is short, as in
+    # (out, in, 3, 3), or is odd and, for want of rows, halved between two threads.
+    row = next(n for n in reversed(shape) if n != 1)
+    if row % 2 == 0 or (row > 32 and size >= 64 * row):
+        return shape
+    if even := [axis for axis, n in enumerate(shape) if n % 2 == 0]:
+        return *shape[: even[-1]], math.prod(shape[even[-1] :])
+    rows = max(n for n in range(1, min(size // 512, 1024) + 1) if size % n == 0)
+    return (rows, size // rows) if rows > 1 else shape
+
+
+def _true() -> Array:
+    return lax.optimization_barrier(jnp.bool_(True))
