@@ -72,7 +72,11 @@ def is_sparse(x: Any) -> bool:
 
 def array(name: str, x: Any) -> None:
     if not isinstance(x, ARRAY):
-        fix = " Pass its todense()." if is_sparse(x) else ""
+        fix = (
+            " Pass its todense(), or for some rows of a table, update's `rows`."
+            if is_sparse(x)
+            else ""
+        )
         raise TypeError(
             f"{name} must be a dense JAX or NumPy array; got {type(x).__name__}.{fix}"
         )

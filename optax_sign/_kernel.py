@@ -1,4 +1,4 @@
-"""One step of one array, or of a part of one: load, accumulate, store, update, round."""
+"""One step of an array, or a part of one: load, accumulate, store, update, round."""
 
 import functools
 from collections.abc import Callable
@@ -20,6 +20,7 @@ class Kernel(NamedTuple):
     """What all arrays share in one step. Each part that is None is left out."""
 
     dtype: Any  # Of the arithmetic, and of the formula's scalars.
+    update_dtype: Any
     formula: Formula
     format: Format
     frame: Frame
@@ -33,32 +34,26 @@ class Kernel(NamedTuple):
     ) -> tuple[Array, Arrays]:
         """The update for weights `p`, and what to store in place of `stored`.
 
-        `first` is the position of the first element, so a part of a leaf draws the noise
-        that it would draw as one of the whole.
+        `first` is the position of the first element, so a part of a leaf draws the
+        same noise as it would within the whole.
         """
         advance = functools.partial(_by_coordinate, self._advance, first=first)
         stored = _xla.in_long_rows(advance, stored, g)
         # The update reads the moments as stored. To read them unrounded it would need
         # the old state too, which a donated step could then not overwrite.
         update = _by_coordinate(self._descend, stored, g, p)
-        dtype = g.dtype if p is None else _checks.widest(g.dtype, p.dtype)
         if self.weight_dither and p is not None and p.dtype in _checks.HALF:
             noise = self.weight_dither.noise(g, first)
-            return _rounding.land(dtype, update, p, noise), stored
-        return update.astype(dtype), stored
+            return _rounding.land(self.update_dtype, update, p, noise), stored
+        return update.astype(self.update_dtype), stored
 
     def _advance(self, stored: Arrays, g: Array, first: ArrayLike) -> Arrays:
         old = self._widen(self.format.load(stored, self.frame))
         new = self.formula.accumulate(old, self._widen(g))
-        noise = (
-            self.state_dither.noise(g, first)
-            if self.state_dither
-            else _rounding.NEAREST
-        )
-        return tuple(
-            x.astype(stored[0].dtype)
-            for x in self.format.store(new, self.new_frame, noise)
-        )
+        dither = self.state_dither
+        noise = dither.noise(g, first) if dither else _rounding.NEAREST
+        words = self.format.store(new, self.new_frame, noise)
+        return tuple(x.astype(stored[0].dtype) for x in words)
 
     def _descend(self, stored: Arrays, g: Array, p: Array | None) -> Array:
         new, g, p = self._widen((self.format.load(stored, self.new_frame), g, p))

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, export, lax
 from jax.typing import ArrayLike
 
+from optax_sign import _xla
+
 Noise = Array | np.uint32
 
 MANTISSA_BITS = 23
@@ -23,9 +25,9 @@ class Dither(NamedTuple):
     """One step's noise: `slope * (start + position + gradient's bits)`, mod 2**32.
 
     Both numbers are drawn anew at each step. That makes this a multiply-shift hash,
-    whose top bits are uniform, and independent for any two different sums. So restarted,
-    partitioned and vmapped runs, which share their positions, differ in their noise
-    where they differ in their gradients, while replicas do not.
+    whose top bits are uniform, and independent for any two different sums. Restarted,
+    partitioned and vmapped runs share their positions, so it is their gradients that
+    set their noise apart. Replicas have the same gradients, and so the same noise.
     """
 
     slope: Array
@@ -100,11 +102,7 @@ def land(dtype: np.dtype, update: Array, param: Array, noise: Array) -> Array:
     else:
         target = round_mantissa(total, info.nmant, noise)
         in_range = abs(total) <= float(info.max) / 4
-    if dtype != jnp.bfloat16:
-        return jnp.where(in_range, target - p, u).astype(dtype)
-    # A cast, without the steps for NaN that make XLA's slow on CPU.
-    bits = jnp.where(in_range, to_bits(target - p) + 0x8000, to_bits(u))
-    return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), dtype)
+    return _xla.cast_where(in_range, target - p, u, dtype)
 
 
 @land.defjvp

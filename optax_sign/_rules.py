@@ -1,12 +1,13 @@
 """Each paper's formula, on real arrays of one dtype.
 
 A rule is a function of `scale`, the step number `t` and its own hyper-parameters, all
-scalars. `scale` is `-learning_rate`, or 1 for a direction; it is multiplied in first, so
-that a large gradient does not overflow. Nothing here knows trees, storage or schedules.
+scalars. `scale` is `-learning_rate`, or 1 for a direction. A rule multiplies by it
+first, so that a large gradient does not overflow. Nothing here knows trees, storage
+or schedules.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +19,7 @@ class Moments(NamedTuple):
     """One array's momentum `m` and peak `v`. Those of one momentum have no `v`."""
 
     m: Array
-    v: Array | None = None
+    v: Any = None
     # What compact storage can read without decoding `m`, for a rule that needs no more.
     stored_sign: Array | None = None
     stored_ratio: Array | None = None
@@ -55,7 +56,10 @@ def adamax(
     eps: Array,
     caution: Array | None = None,
 ) -> Formula:
-    """Kingma & Ba, section 7.1. Without `t`, the bias is the caller's to correct."""
+    """Kingma & Ba, section 7.1: `m / (1 - b1**t) / (v + eps)`.
+
+    Without `t`, the bias is the caller's to correct. Caution is `1 + caution * s`.
+    """
     size = scale if t is None else scale / bias_correction(b1, t)
 
     def accumulate(old: Moments, g: Array) -> Moments:
@@ -75,7 +79,7 @@ def adamax(
 def addsign(
     scale: Array, t: Array | None, b1: Array, alpha: Array, sign_decay: Array
 ) -> Formula:
-    """Bello et al."""
+    """Bello et al.: `(alpha + f * s) * g`, where `f` is the sign decay."""
     factor = addsign_factor(scale, alpha, sign_decay)
     return Formula(momentum(b1), lambda new, g: factor(agreement(new, g)) * g)
 
@@ -83,7 +87,7 @@ def addsign(
 def powersign(
     scale: Array, t: Array | None, b1: Array, base: Array, sign_decay: Array
 ) -> Formula:
-    """Bello et al."""
+    """Bello et al.: `base**(f * s) * g`, where `f` is the sign decay."""
     factor = _xla.tabulated(lambda s: scale * base ** (sign_decay * s))
     return Formula(momentum(b1), lambda new, g: factor(agreement(new, g)) * g)
 

@@ -58,7 +58,8 @@ class Step:
         self.tree = _trees.first_tree(self.format, state)
         count, self.frame = _trees.scalars(self.format, state)
         self.count = jnp.asarray(optax.safe_increment(count))
-        self.new_frame = self.format.next_frame(self.frame, cast(hyper, jnp.float32))
+        self.single = cast(hyper, jnp.float32)  # As the storage takes them.
+        self.new_frame = self.format.next_frame(self.frame, self.single)
         params = list(map(_trees.value, params))
 
         def noise() -> Any:
@@ -78,18 +79,21 @@ class Step:
     def kernel(self, leaf: Leaf, g: Any) -> Callable[..., tuple[Array, Arrays]]:
         """`Kernel.step` for a leaf and the dtype of its gradient."""
         dtype = _checks.widest(leaf.stored[0].dtype, g.dtype, jnp.float32)
-        key = jnp.finfo(dtype).dtype, leaf.decays
+        key = jnp.finfo(dtype).dtype, update_dtype(g, leaf.p), leaf.decays
         if key not in self._kernels:
             self._kernels[key] = _xla.per_shape(self._kernel(*key).step, self._rounded)
         return self._kernels[key]
 
-    def _kernel(self, dtype: DTypeLike, decays: bool) -> Kernel:
+    def _kernel(
+        self, dtype: DTypeLike, update_dtype: DTypeLike, decays: bool
+    ) -> Kernel:
         h = cast(self.hyper, dtype)
         scale = -h.pop("learning_rate") if "learning_rate" in h else jnp.ones((), dtype)
-        weight_decay = h.pop("weight_decay", None)
+        weight_decay = h.pop("weight_decay", 0)
         state_dither, weight_dither = self._dithers
         return Kernel(
             dtype,
+            update_dtype,
             self.plan.rule(scale, self.count.astype(dtype), **h),
             self.format,
             self.frame,
@@ -100,15 +104,13 @@ class Step:
         )
 
     def check(self, leaf: Leaf, g: Any) -> None:
-        """Checks a leaf that has a gradient."""
+        """Checks a leaf that has a gradient, but for that gradient's shape."""
         name, stored, p = leaf.name, leaf.stored, leaf.p
         if not _storage.is_trained(stored):
             raise TypeError(
                 f"params{name} has a gradient but was an integer or None in init. Make "
                 "it a float array, or pass None or float0 as its gradient."
             )
-        for field, x in zip(self.format.trees, stored, strict=True):
-            _checks.like(f"updates{name}", g, f"its parameter's state.{field}", x)
         if p is not None:
             _checks.like(f"params{name}", p, "its state", stored[0])
         elif self.plan.stochastic and is_half(g):
@@ -120,6 +122,9 @@ class Step:
 
     def dense(self, leaf: Leaf, g: Array) -> tuple[Array, Arrays]:
         """The update of a leaf, and what to store for it."""
+        self.check(leaf, g)
+        for field, x in zip(self.format.trees, leaf.stored, strict=True):
+            _checks.like(f"updates{leaf.name}", g, f"its parameter's state.{field}", x)
         kernel = self.kernel(leaf, g)
         # On an explicit mesh the state may be split more finely than the rest, as in
         # ZeRO. The kernel then works on the state's shards.
@@ -132,13 +137,12 @@ class Step:
         return sharded_like(g if leaf.p is None else leaf.p, update), stored
 
     def idle(self, leaf: Leaf) -> tuple[Array | None, Arrays | None]:
-        """Likewise for a leaf with no gradient. `apply_updates` needs zeros, not None."""
+        """Likewise without a gradient. `apply_updates` needs zeros, not None."""
         stored, p = leaf.stored, leaf.p
         if stored is None:
             return None, None
         if _storage.is_trained(stored):
-            hyper = cast(self.hyper, jnp.float32)
-            stored = self.format.idle(stored, self.frame, self.new_frame, hyper)
+            stored = self.format.idle(stored, self.frame, self.new_frame, self.single)
         if p is None:
             dtype = jnp.float32 if _storage.is_trained(stored) else bool
             return jnp.zeros_like(stored[0], dtype), stored
@@ -149,6 +153,11 @@ class Step:
         """The new state, from what is to be stored for each leaf."""
         trees = _trees.unzip(self.format.trees, stored, _trees.structure(self.tree))
         return self.format.state(self.count, **trees, **self.new_frame)
+
+
+def update_dtype(*arrays: Any) -> DTypeLike:
+    """The wider of a gradient's and a parameter's dtype, where either may be None."""
+    return _checks.widest(*(x.dtype for x in arrays if x is not None))
 
 
 def is_half(x: Any) -> bool:

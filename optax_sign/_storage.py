@@ -1,8 +1,9 @@
 """The state formats: what each keeps per parameter, and how moments go in and out."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -131,7 +132,7 @@ class PackedAdamax(Format):
     def next_frame(self, frame: Frame | None, hyper: Mapping[str, Array]) -> Frame:
         scale = jnp.float32(2)
         if frame is not None:
-            # Dropping the exponent keeps it in [1, 2); `w` then halves without rounding.
+            # Dropping the exponent keeps it in [1, 2), so `w` only ever halves.
             decayed = to_bits(frame["nu_scale"] * hyper["b2"])
             scale = from_bits((decayed & 0x007FFFFF) | 0x3F800000)
         # A copy, or a donated state would share a buffer with an injected eps.
@@ -152,26 +153,27 @@ class PackedAdamax(Format):
         high = _codes.encode_peak(self.peak, w).astype(self.word) << self.peak.bits
         return (high | self.ratio.encode(r, noise).astype(self.word),)
 
+    @functools.partial(jax.jit, static_argnums=0)
     def idle(
         self, stored: Arrays, old: Frame, new: Frame, hyper: Mapping[str, Array]
     ) -> Arrays:
-        """Both moments fade by `b2`, as the frame does that for words left alone.
+        """Both moments fade by `b2`, which the frame does to words that are left alone.
 
         They are rewritten only when it jumps: the scale doubles, or `eps` changes.
         """
         b2 = hyper["b2"]
 
         def faded(_: Array, stored: Arrays) -> Arrays:
-            m, v, *_ = self.load(stored, old)
+            m, v = self.load(stored, old)[:2]
             return self.store(Moments(b2 * m, b2 * v), new, NEAREST)
 
-        jumps = (old["nu_scale"] * b2 < 1) | (old["mu_eps"] != new["mu_eps"])
-        jumps |= old["nu_scale"] * b2 >= 2
+        scale = old["nu_scale"] * b2
+        jumps = (scale < 1) | (scale >= 2) | (old["mu_eps"] != new["mu_eps"])
         return jax.lax.fori_loop(0, jumps.astype(jnp.int32), faded, stored)
 
 
-def is_trained(stored: Arrays | None) -> bool:
-    """A parameter that is None has None for its state, and any other non-float, bools."""
+def is_trained(stored: Arrays | None) -> TypeGuard[Arrays]:
+    """False for None, and for the bools that `zeros` gives a non-float parameter."""
     return stored is not None and stored[0].dtype != bool
 
 

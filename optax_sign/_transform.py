@@ -11,7 +11,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _step, _storage, _trees
+from optax_sign import _checks, _rows, _step, _storage, _trees
 from optax_sign._rules import Rule
 from optax_sign._step import Plan, Step
 
@@ -28,8 +28,9 @@ def lift(
 ) -> optax.GradientTransformationExtraArgs:
     """Gives `rule` its state, schedules, weight decay, rounding and checks.
 
-    `hyper` holds the rule's arguments and the `learning_rate`, without which the updates
-    are the rule's direction. Those in `optional`, such as `weight_decay`, may be None.
+    `hyper` holds the rule's arguments and the `learning_rate`, without which the
+    updates are the rule's direction. Those in `optional`, like `weight_decay`, may be
+    None.
     """
     hyper = hyper | {k: v for k, v in optional.items() if v is not None}
     known = {
@@ -67,12 +68,14 @@ class Optimizer:
         updates: optax.Updates,
         state: Any,
         params: optax.Params | None = None,
+        *,
+        rows: Any = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        return _update(*self.arguments(state, params), updates, _checks.enabled())
+        return _update(*self.arguments(state, params), updates, rows, _checks.enabled())
 
     def arguments(self, state: Any, params: optax.Params | None) -> tuple[Any, ...]:
-        """Those of `Step`. Schedules and masks run here, where eager values are concrete."""
+        """Those of `Step`. Schedules and masks run here, on what may be concrete."""
         tree = _trees.first_tree(self.plan.format, state)
         stored = jax.tree.leaves(tree, is_leaf=lambda x: x is None)
         weights = [None] * len(stored)
@@ -107,18 +110,19 @@ def _update(
     hyper: dict[str, Any],
     seed: Array,
     grads: optax.Updates,
+    rows: Any,
     checking: bool,
 ) -> tuple[optax.Updates, optax.OptState]:
     """Steps all leaves. The checks run while tracing, so a repeat costs nothing."""
     step, results = Step(plan, decays, state, params, hyper, seed), []
-    for leaf, g in zip(
-        step.leaves, _trees.like("updates", grads, step.tree), strict=True
-    ):
+    grads = map(_trees.value, _trees.like("updates", grads, step.tree))
+    rows = map(_trees.value, _trees.spread("rows", rows, step.tree))
+    for leaf, g, ids in zip(step.leaves, grads, rows, strict=True):
         if _trees.is_absent(g):
             results.append(step.idle(leaf))
-        else:
-            g = _trees.value(g)
-            step.check(leaf, g)
+        elif ids is None:
             results.append(step.dense(leaf, g))
+        else:
+            results.append(_rows.step_rows(step, leaf, g, ids))
     updates = _trees.structure(step.tree).unflatten(update for update, _ in results)
     return updates, step.state([stored for _, stored in results])

@@ -25,7 +25,7 @@ def is_absent(grad: Any) -> bool:
 
 
 def named(tree: Any) -> list[tuple[str, Any]]:
-    """The leaves with their paths, such as `['dense']['bias']`, boxed by Flax or not."""
+    """The leaves with their paths, like `['dense']['bias']`, boxed by Flax or not."""
     leaves = jax.tree.leaves_with_path(tree, is_leaf=is_leaf)
     return [(keystr(path).removesuffix(".value"), x) for path, x in leaves]
 
@@ -34,7 +34,8 @@ def value(x: Any) -> Any:
     """A leaf as an array, if it is a ref or a Python number."""
     if not isinstance(x, (jax.Ref, jax.core.Tracer, numbers.Number)):
         return x
-    return x[...] if isinstance(jax.typeof(x), jax.ref.AbstractRef) else jnp.asarray(x)
+    is_ref = isinstance(jax.typeof(x), jax.ref.AbstractRef)
+    return jnp.asarray(x[...] if is_ref else x)  # type: ignore[index]
 
 
 def unboxed(scalar: Any) -> Any:
@@ -63,8 +64,8 @@ def spread(
     given = dict(jax.tree.leaves_with_path(prefix, is_leaf=is_leaf))
     unused, found = dict(given), []
     error = f"{name} must have the tree structure of the parameters, but"
-    for path, x in jax.tree.leaves_with_path(reference, is_leaf=_is_hole):
-        if isinstance(x, optax.MaskedNode):  # Another part of a partition has these.
+    for path, x in jax.tree.leaves_with_path(reference, is_leaf=_is_empty):
+        if x is not None and _is_empty(x):  # As where a partition's other part works.
             unused = {k: v for k, v in unused.items() if not _related(k, path)}
             continue
         above = next(
@@ -77,6 +78,10 @@ def spread(
     if extra := [path for path, x in unused.items() if x is not None and path]:
         raise ValueError(f"{error} they have nothing at {name}{keystr(extra[0])}.")
     return found
+
+
+def _is_empty(tree: Any) -> bool:
+    return tree is None or not structure(tree).num_leaves
 
 
 def _is_hole(x: Any) -> bool:
@@ -110,9 +115,8 @@ def first_tree(fmt: Format, state: Any) -> Any:
     """A tree of the state that is shaped like the parameters."""
     if getattr(state, "_fields", None) != fmt.state._fields:
         got = getattr(state, "_fields", type(state).__name__)
-        raise TypeError(
-            f"state must have the fields {fmt.state._fields}; got {got}. {advice(state)}"
-        )
+        problem = f"state must have the fields {fmt.state._fields}; got {got}."
+        raise TypeError(f"{problem} {advice(state)}")
     return getattr(state, fmt.trees[0])
 
 
@@ -154,7 +158,7 @@ def stored(fmt: Format, state: Any) -> list[tuple[str, Arrays | None]]:
     columns = (like("state", getattr(state, field), tree) for field in fmt.trees)
     for (name, x), *arrays in zip(named(tree), *columns, strict=True):
         row = None if x is None else tuple(map(value, arrays))
-        if row and is_trained(row):
+        if is_trained(row):
             fmt.check(name, row)
         rows.append((name, row))
     return rows

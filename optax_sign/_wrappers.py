@@ -46,7 +46,7 @@ def in_float32(
     """
     if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
         raise TypeError(
-            f"tx must be a transformation, with init and update; got {type(tx).__name__}."
+            f"tx must be a transformation, with init and update; got {tx!r}."
         )
     if isinstance(tx, optax.MultiSteps):
         tx = optax.GradientTransformationExtraArgs(tx.init, tx.update)
@@ -65,8 +65,8 @@ def in_float32(
         if not isinstance(state, InFloat32State):
             raise TypeError(
                 f"state must be in_float32's; got {type(state).__name__}. Restore a "
-                "checkpoint with tx.init(params) as the target. To wrap a run under way, "
-                "use tx.init(params)._replace(inner_state=state)."
+                "checkpoint with tx.init(params) as the target. To wrap a run under "
+                "way, use tx.init(params)._replace(inner_state=state)."
             )
         wide_grads, wide_params = _widened((updates, params))
         with _xla.fusing(any(map(_step.is_half, jax.tree.leaves(updates)))):
@@ -146,7 +146,7 @@ def _landed(
     landed, count = _land(half, count, seed, _checks.enabled())
     for (i, _), update in landed.items():
         leaves[i] = update
-    return treedef.unflatten(leaves), count
+    return jax.tree.unflatten(treedef, leaves), count
 
 
 @functools.partial(jax.jit, static_argnames="checking")
@@ -164,13 +164,10 @@ def _land(
     )
 
     def land(u: Array, p: Array, g: Array | None, first: Array) -> Array:
-        dtype = p.dtype if g is None else _checks.widest(g.dtype, p.dtype)
+        dtype = _step.update_dtype(g, p)
         # In a shard_map, replicas may differ in gradients that the chain then averages.
-        if (
-            g is None
-            or g.shape != u.shape
-            or jax.sharding.get_abstract_mesh().manual_axes
-        ):
+        is_local = jax.sharding.get_abstract_mesh().manual_axes
+        if g is None or g.shape != u.shape or is_local:
             g = u
         u, g = _step.sharded_like(p, (u, g))
         return _rounding.land(dtype, u, p, dither.noise(g, first))

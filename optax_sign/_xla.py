@@ -1,7 +1,7 @@
 """Ways round the slow choices of XLA, each of which computes what its plain form does.
 
 Only a CPU's lowering sees a fence or a reshape. `python -m benchmarks.workarounds`
-takes each one away in turn, and prints what that costs.
+shows the gain of those that save time, and tests fail without the others.
 """
 
 import math
@@ -53,8 +53,23 @@ def tabulated(fn: Callable[[Any], Array]) -> Callable[[Array], Array]:
     return lambda s: jnp.where(s > 0, above, jnp.where(s < 0, below, zero + s))
 
 
+def cast_where(
+    condition: Array, finite: Array, other: Array, dtype: DTypeLike
+) -> Array:
+    """`jnp.where(...).astype(dtype)`, without the steps for NaN of a cast to bfloat16.
+
+    Half of the last place is added to `finite` alone, as it could carry a NaN over into
+    0. So `other` is truncated.
+    """
+    if dtype != jnp.bfloat16:
+        return jnp.where(condition, finite, other).astype(dtype)
+    a, b = (lax.bitcast_convert_type(x, jnp.uint32) for x in (finite, other))
+    bits = jnp.where(condition, a + 0x8000, b) >> 16
+    return lax.bitcast_convert_type(bits.astype(jnp.uint16), dtype)
+
+
 def zeros_like(x: Any, dtype: DTypeLike) -> Array:
-    """`jnp.zeros_like` whose result keeps the sharding of `x` on its way out of `jit`."""
+    """`jnp.zeros_like` that keeps the sharding of `x` on its way out of `jit`."""
     if isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.number):
         x = jax.device_put(x, jax.memory.Space.Device)
         # XLA drops the select, but only after it has passed the sharding through.
@@ -63,10 +78,10 @@ def zeros_like(x: Any, dtype: DTypeLike) -> Array:
 
 
 def precomputed(scalars: Callable[[], _T], users: int) -> _T:
-    """`scalars()`, kept out of the loops of the leaves that use them, if those are many.
+    """`scalars()`, kept out of the loops of the leaves, if many of those use them.
 
-    XLA would paste the arithmetic, and any constant, into each loop. Kept out, the leaves
-    of one shape share their machine code.
+    XLA would paste the arithmetic, and any constant, into each loop. Kept out, the
+    leaves of one shape share their machine code.
     """
     return fenced(scalars) if users > _MANY else scalars()
 
@@ -75,8 +90,9 @@ def per_shape(fn: Callable[..., _T], users: int) -> Callable[..., _T]:
     """`fn`, traced once for each shape, and for many small leaves optimized once too.
 
     XLA pastes a function into each caller before it optimizes. Pasting it later is much
-    less work, but keeps the caller's addition out of its loops, which large leaves feel.
-    The attribute is that of `jax.Inline.XLA_LATE`; before jax 0.12 it means "never".
+    less work, but the update then takes a pass and a temporary of its own, so that is
+    for small leaves. The attribute is `jax.Inline.XLA_LATE`'s, which a jax before 0.12
+    reads as "never".
     """
     early = jax.jit(fn)
 

@@ -158,7 +158,7 @@ def _run(
         _checks.floating(name, x)
         _checks.shape(name, x, "var", arrays["var"].shape)
     dtype = _checks.widest(jnp.float32, *(x.dtype for x in arrays.values()))
-    kernel = Kernel(dtype, rule(**_step.cast(scalars, dtype)), fmt, {}, {})
+    kernel = Kernel(dtype, dtype, rule(**_step.cast(scalars, dtype)), fmt, {}, {})
 
     def advance(old: Arrays, grad: Array) -> Arrays:
         def new() -> Arrays:

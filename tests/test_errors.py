@@ -162,7 +162,7 @@ def test_cast_scalars_are_refused(fmt, field, grad):
     state = tx.init(np.ones(3, "f"))
     state = state._replace(**{field: getattr(state, field).astype("bfloat16")})
     for use in (lambda: tx.update(grad, state), lambda: optax_sign.get_moments(state)):
-        with pytest.raises(TypeError, match=f"state.{field} .*bfloat16.*do not cast"):
+        with pytest.raises(TypeError, match=rf"state.{field} .*bfloat16.*do not cast"):
             use()
 
 
@@ -204,7 +204,7 @@ def test_no_cache_remembers_a_skipped_check():
     finally:
         chex.enable_asserts()
     for call in calls:
-        with pytest.raises((TypeError, ValueError), match="has (shape|dtype)"):
+        with pytest.raises((TypeError, ValueError), match=r"has (shape|dtype)"):
             call()
 
 

@@ -156,7 +156,7 @@ def test_runs_repeat_but_seeds_and_leaves_differ():
 
 
 def test_a_bfloat16_update_is_rounded_to_nearest():
-    """The weight has bits below the update's last place, which truncation would drop."""
+    """The weight has bits below the update's last place, so truncation is biased."""
     p = np.full(4096, 2**-12, jnp.bfloat16)
     got = wide(rounded(p, np.ones_like(p), 64))
     assert set(got.flat) == {1, 1 + 2**-7}

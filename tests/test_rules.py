@@ -99,6 +99,13 @@ def test_weight_decay_is_decoupled_and_masked(rule, decay, mask):
     chex.assert_trees_all_close(got, want, rtol=1e-6)
 
 
+def test_a_mask_may_name_an_empty_subtree():
+    tx = make("addsign", weight_decay=1.0, mask={"w": True, "none": False})
+    params = {"w": jnp.ones(()), "none": {}}
+    updates, _ = tx.update({"w": 0.0, "none": {}}, tx.init(params), params)
+    assert_allclose(updates["w"], -0.1)
+
+
 @every_rule
 def test_weight_decay_follows_its_schedule(rule):
     tx = make(rule, weight_decay=lambda t: 0.5 + jnp.float32(t))

@@ -1,0 +1,77 @@
+"""The step of some rows of a table, at a cost that does not grow with the table."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from optax_sign import _checks, _rounding, _step, _xla
+from optax_sign._step import Leaf, Step
+from optax_sign._storage import Frame
+from optax_sign._xla import Arrays
+
+
+def step_rows(step: Step, leaf: Leaf, g: Array, ids: Array) -> tuple[Array, Arrays]:
+    """Like `step.dense`, for a gradient that has a row for each of `ids`."""
+    step.check(leaf, g)
+    table = leaf.stored[0]
+    _check(leaf.name, ids, g, table)
+    kernel = jax.vmap(step.kernel(leaf, g))
+    ids, g = _summed(ids, g, table)
+    row_size = _rounding.uint32(math.prod(table.shape[1:]))
+    firsts = leaf.first + ids.astype(jnp.uint32) * row_size
+
+    def get(x: Array) -> Array:
+        return x.at[ids].get(mode="clip", out_sharding=_sharding(x, whole=True))
+
+    def put(x: Array, rows: Array) -> Array:
+        return x.at[ids].set(rows, mode="drop", out_sharding=_sharding(x))
+
+    def stepped() -> tuple[Array, Arrays, Frame]:
+        stored, p = jax.tree.map(get, (leaf.stored, leaf.p))
+        return *kernel(stored, g, p, firsts), step.frame
+
+    # The rows are read before the tables change, or XLA would copy those. The frame
+    # passes through the fence so that the other rows' fading waits for it too.
+    update, rows, frame = _xla.fenced(stepped)
+    stored = step.format.idle(leaf.stored, frame, step.new_frame, step.single)
+    zeros = jnp.zeros_like(table if leaf.p is None else leaf.p, update.dtype)
+    # XLA turns the caller's `p + update` into a scatter in place.
+    update = zeros.at[ids].add(update, mode="drop", out_sharding=_sharding(zeros))
+    return update, tuple(map(put, stored, rows))
+
+
+def _check(name: str, ids: Any, g: Any, table: Array) -> None:
+    _checks.array(f"rows{name}", ids)
+    _checks.dtype(
+        f"rows{name}", ids, int, "pass integer ids, or None for a dense leaf."
+    )
+    if not table.ndim or not table.shape[0]:
+        raise ValueError(f"rows{name} must be None, as its parameter has no rows.")
+    rows = jax.ShapeDtypeStruct(ids.shape + table.shape[1:], table.dtype)
+    _checks.like(f"updates{name}", g, f"params{name}[rows{name}]", rows)
+
+
+def _summed(ids: Array, g: Array, table: Array) -> tuple[Array, Array]:
+    """Each id once, with the sum of its gradients. The rest point past the table."""
+    end = table.shape[0]
+    if _step.is_split(ids) or _step.is_split(g):
+        ids, g = (jax.sharding.reshard(x, _sharding(x, whole=True)) for x in (ids, g))
+    ids = ids.reshape(-1).astype(ids.dtype if ids.dtype.itemsize >= 4 else jnp.int32)
+    g = g.reshape(ids.shape + table.shape[1:]).astype(
+        _checks.widest(g.dtype, jnp.float32)
+    )
+    ids = jnp.where(ids < 0, ids + end, ids)
+    ids = jnp.where((ids < 0) | (ids > end), end, ids)
+    ids, slots = jnp.unique(ids, return_inverse=True, size=ids.size, fill_value=end)
+    return ids, jnp.zeros_like(g).at[slots].add(g)
+
+
+def _sharding(x: Array, whole: bool = False) -> Any:
+    """On an explicit mesh, that of `x` or one that splits nothing; otherwise None."""
+    sharding = jax.typeof(x).sharding
+    if not _step.is_split(x):
+        return None
+    return sharding.update(spec=jax.P()) if whole else sharding
