@@ -20,7 +20,7 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_imports(doctest_namespace):
-    doctest_namespace.update(jnp=jnp, optax=optax, optax_sign=optax_sign)
+    doctest_namespace.update(jax=jax, jnp=jnp, optax=optax, optax_sign=optax_sign)
 
 
 @pytest.fixture

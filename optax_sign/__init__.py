@@ -1,6 +1,7 @@
 """AdaMax, AddSign and PowerSign as Optax gradient transformations."""
 
 from optax_sign import ops, schedules
+from optax_sign._layerwise import layerwise_step
 from optax_sign._moments import Moments, get_moments, set_moments, sign_agreement
 from optax_sign._optimizers import (
     adamax,
@@ -28,6 +29,7 @@ __all__ = [
     "cosine_sign_decay",
     "get_moments",
     "in_float32",
+    "layerwise_step",
     "linear_cosine_decay_schedule",
     "linear_sign_decay",
     "noisy_linear_cosine_decay_schedule",
