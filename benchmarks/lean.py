@@ -1,62 +1,50 @@
-"""Does lean training lose quality? python -m benchmarks.lean"""
+"""What half-precision weights and compact state cost: python -m benchmarks.lean"""
 
-import jax
+import functools
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 import optax
 
 import optax_sign
-from benchmarks import report, tasks
+from benchmarks import report, study, tasks
 
-SEEDS = 4
-RATES = {"adamax": 0.01, "addsign": 0.1, "powersign": 0.1}  # The best in study.py.
-# The rule, who made it, the weights' dtype and our options.
-RUNS = [
-    ("adamax", "optax", "float32", {}),
-    ("adamax", "optax", "bfloat16", {}),
-    ("adamax", "ours", "bfloat16", {"rounding": "nearest"}),
-    ("adamax", "ours", "bfloat16", {"state_format": "16bit"}),
-    ("adamax", "ours", "bfloat16", {"state_format": "8bit"}),
-    *(
-        (rule, "ours", dtype, {"state_format": fmt})
-        for rule in ("addsign", "powersign")
-        for dtype, fmt in [
-            ("float32", "full"),
-            ("bfloat16", "16bit"),
-            ("bfloat16", "8bit"),
-        ]
-    ),
+SEEDS, STEPS = 3, 1500
+RATES = {"adamaxw": 2**-7, "addsign": 2**-2, "powersign": 2**-2}
+# Whose it is, the rule, the weights' dtype and our options.
+RUNS: list[tuple[Any, str, str, dict[str, str]]] = [
+    (optax, "adamaxw", "float32", {}),
+    (optax, "adamaxw", "bfloat16", {}),
+    (optax_sign, "adamaxw", "bfloat16", {"rounding": "nearest"}),
+    (optax_sign, "adamaxw", "bfloat16", {"state_format": "16bit"}),
+    (optax_sign, "adamaxw", "bfloat16", {"state_format": "8bit"}),
+    (optax_sign, "addsign", "float32", {}),
+    (optax_sign, "addsign", "bfloat16", {"state_format": "8bit"}),
+    (optax_sign, "powersign", "float32", {}),
+    (optax_sign, "powersign", "bfloat16", {"state_format": "8bit"}),
 ]
 
 
-def main() -> None:
-    report.environment()
-    task, rows = tasks.text()._replace(steps=2000), []
-    fig, axes = report.figure(1, 3, sharey=True)
-    panels = dict(zip(RATES, axes, strict=True))
-    steps = np.arange(1, task.checks + 1) * task.steps // task.checks
-    for rule, maker, dtype, options in RUNS:
-        rate = optax.cosine_decay_schedule(RATES[rule], task.steps)
-        tx = getattr(optax if maker == "optax" else optax_sign, rule)(rate, **options)
-        run = jax.vmap(
-            lambda seed, tx=tx, dtype=dtype: tasks.run(task, tx, seed, task.data, dtype)
+def rows() -> Iterator[list[str]]:
+    task = tasks.characters()._replace(steps=STEPS)
+    for library, rule, dtype, options in RUNS:
+        make = functools.partial(getattr(library, rule), **options)
+        entry = study.Entry(make, RATES[rule], {}, dtype)
+        run = tasks.runner(
+            task, functools.partial(study.optimizer, entry, STEPS), dtype
         )
-        curves, losses = map(np.asarray, jax.jit(run)(np.arange(SEEDS)))
-        one = np.zeros(1, jax.numpy.dtype(dtype))
-        size = sum(x.nbytes for x in jax.tree.leaves((one, tx.init(one))) if x.ndim)
-        name = ", ".join([maker, dtype, *options.values()])
-        rows.append(
-            [rule, name, size, f"{losses.mean():.3f} ± {losses.std(ddof=1):.3f}"]
+        losses = np.array(
+            [run(seed, rate=entry.rate, shrink=0)[1] for seed in range(SEEDS)]
         )
-        line = "--" if options.get("state_format") == "8bit" else "-"
-        panels[rule].plot(steps, curves.mean(0), line, label=f"{name} ({size} B)")
-    header = "rule", "optimizer, weights, option", "bytes per parameter", "test loss"
-    report.table(f"Mean and standard deviation of {SEEDS} seeds", header, rows)
-    for rule, panel in panels.items():
-        panel.set(title=rule, xlabel="step")
-        panel.legend(fontsize=8, frameon=False)
-    axes[0].set(ylabel="validation loss")
-    report.save(fig, "lean")
+        yield [
+            f"`{library.__name__}.{rule.removesuffix('w')}`",
+            ", ".join([dtype, *(f'`"{x}"`' for x in options.values())]),
+            f"{losses.mean():.3f} ± {losses.std(ddof=1):.3f}",
+        ]
 
 
 if __name__ == "__main__":
-    main()
+    report.environment()
+    header = "optimizer", "weights, option", "test loss"
+    report.table(f"Mean and standard deviation of {SEEDS} seeds", header, rows())

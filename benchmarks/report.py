@@ -1,7 +1,8 @@
 """Markdown tables and figures for the docs."""
 
+import argparse
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,19 @@ def environment() -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "optax", "flax"))
     device = jax.devices()[0].device_kind
     print(f"{device}, Python {platform.python_version()}, {versions}")
+
+
+def main(
+    description: str, *sections: Callable[[], None], argv: list[str] | None = None
+) -> None:
+    """Runs the sections that the command line names, or all."""
+    by_name = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sections", nargs="*", help=", ".join(by_name))
+    names = parser.parse_args(argv).sections
+    environment()
+    for name in names or by_name:
+        by_name[name]()
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

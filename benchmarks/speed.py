@@ -2,16 +2,13 @@
 
 A speed-up is the peer's median time over ours, from one interleaved run. The peer
 is `optax.adamax` or a plain jitted sign rule, with float32 weights. It runs twice,
-and its speed-up over itself shows the noise.
+and its speed-up over itself shows the noise. --rules narrows the rules, and --trees
+the trees of `donated`.
 """
 
 import argparse
 import functools
-import gc
 import itertools
-import math
-import re
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +19,7 @@ import optax
 from flax.training.train_state import TrainState
 
 import optax_sign
-from benchmarks import peers, report, timing, transformer, trees
+from benchmarks import peers, report, text, timing, transformer, trees
 from examples.train import Classifier
 
 RULES = ("adamax", "addsign", "powersign")
@@ -98,7 +95,11 @@ def undonated() -> None:
 
 def eager() -> None:
     shapes = {f"{n} leaves": trees.small_leaves(n) for n in (50, 500)}
-    compare("Eager update: speed-up", "eager", shapes | {"ResNet-50": trees.resnet50()})
+    shapes |= {
+        "decoder, 52 leaves": trees.gpt2(4, 64, 128),
+        "ResNet-50": trees.resnet50(),
+    }
+    compare("Eager update: speed-up", "eager", shapes)
 
 
 def limit() -> None:
@@ -111,10 +112,9 @@ def limit() -> None:
         bandwidth = copied / seconds["copy"]
         rows.append([rule, f"{bandwidth / 1e9:.0f}"])
         for dtype, fmt in VARIANTS:
-            moved = size * (
-                3 * jnp.dtype(dtype).itemsize
-                + 2 * footprint(ours(rule, fmt), [(size,)], dtype)[0] / size
-            )
+            state = ours(rule, fmt).init(jnp.zeros(1, dtype))
+            stored = sum(x.nbytes for x in state if x.ndim)
+            moved = size * (3 * jnp.dtype(dtype).itemsize + 2 * stored)
             rows[-1].append(f"{moved / bandwidth / seconds[dtype, fmt]:.0%}")
     title = "One leaf of 134M: the time of one pass at copy bandwidth, over ours"
     report.table(title, ["rule", "copy, GB/s", *COLUMNS], rows)
@@ -163,13 +163,13 @@ def pytorch() -> None:
 def flax() -> None:
     gpt = transformer.Transformer(width=512, heads=8, layers=4)
     tokens, pixels = (
-        transformer.characters()[:130].reshape(2, 65),
+        text.characters()[:130].reshape(2, 65),
         timing.random_tree([(64, 784)])[0],
     )
     key = jax.random.key(0)
     models = {
         "transformer, 13M, 128 tokens": (
-            gpt.init(key, tokens[:, 1:]),
+            gpt.init(key),
             gpt.loss,
             tokens,
         ),
@@ -209,89 +209,55 @@ def flax() -> None:
     )
 
 
-def footprint(tx: Any, shapes: trees.Shapes, dtype: str) -> tuple[int, int, int, float]:
-    """State bytes, temporary bytes, kernels, and seconds to trace and compile."""
-    params = [jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for shape in shapes]
-    state = jax.eval_shape(tx.init, params)
-    jax.clear_caches()
-    gc.collect()  # Or this compilation would pay for the last one's garbage.
-    start = time.perf_counter()
-    step = jax.jit(timing.stepper(tx), donate_argnums=0)
-    compiled = step.lower((params, state), params).compile()
-    seconds = time.perf_counter() - start
-    stored = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-    # A kernel over a leaf returns an array; those over scalars are not counted.
-    kernels = len(re.findall(r"= .*\[\d.* fusion\(", compiled.as_text()))
-    return stored, compiled.memory_analysis().temp_size_in_bytes, kernels, seconds
+def caution() -> None:
+    def rows() -> Iterator[list[Any]]:
+        for name in ("GPT-2 small", "untuned", "small MLP"):
+            tree = timing.random_tree((trees.LARGE | trees.SMALL)[name])
+            row = [name]
+            for dtype, fmt in VARIANTS:
+                cast = optax.tree.cast(tree, dtype)
+                txs = {
+                    c: optax_sign.adamax(1e-3, caution=c, state_format=fmt)
+                    for c in (None, True)
+                }
+                seconds = timing.medians(
+                    {c: timing.optimizing(tx, cast) for c, tx in txs.items()}
+                )
+                row.append(f"{seconds[True] / seconds[None]:.2f}")
+            yield row
+
+    report.table(
+        "Donated step: time with caution, over time without", ["tree", *COLUMNS], rows()
+    )
+
+
+def compiling(variant: Any, leaves: int) -> tuple[float, int]:
+    """The seconds to trace and compile a step, and the peak bytes of the process."""
+    tx = peers.baseline("adamax") if variant is None else ours("adamax", variant[1])
+    dtype = "float32" if variant is None else variant[0]
+    jnp.zeros(())  # Starts the back end.
+    return timing.compiled_step(tx, trees.small_leaves(leaves), dtype)[
+        1
+    ], timing.peak_bytes()
 
 
 def compilation() -> None:
     def rows() -> Iterator[list[Any]]:
-        shapes = trees.SMALL["1,000 leaves"]
-        for rule in RULES:
-            txs = dict.fromkeys(PEERS, (peers.baseline(rule), "float32"))
-            txs |= {(dtype, fmt): (ours(rule, fmt), dtype) for dtype, fmt in VARIANTS}
-            seconds: dict[Any, list[float]] = {key: [] for key in txs}
-            # Those that are close take five turns; the others are slow and take one.
-            for key in [*txs, *[*PEERS, VARIANTS[0]] * 4]:
-                seconds[key].append(footprint(txs[key][0], shapes, txs[key][1])[3])
-            yield [rule, *speedups({k: np.median(x) for k, x in seconds.items()})]
+        variants = {"optax": None, COLUMNS[0]: VARIANTS[0], COLUMNS[-1]: VARIANTS[-1]}
+        for leaves, name in itertools.product((600, 2000), variants):
+            seconds, peak = timing.in_own_process(compiling, variants[name], leaves)
+            yield [leaves, name, f"{seconds:.1f}", f"{peak / 1e6:.0f}"]
 
-    report.table(
-        "Trace and compile, 1,000 leaves: speed-up",
-        ["rule", *SPEEDUPS],
-        rows(),
-    )
-
-
-def scaling() -> None:
-    def rows() -> Iterator[list[Any]]:
-        sizes = (
-            trees.small_leaves(100),
-            trees.small_leaves(1000),
-            trees.gpt2(12, 160),
-            trees.gpt2(),
-        )
-        for shapes in sizes:
-            tree, count = timing.random_tree(shapes), sum(map(math.prod, shapes))
-            txs = {"optax": peers.baseline("adamax")} | {
-                fmt: ours("adamax", fmt) for fmt in FORMATS
-            }
-            seconds = timing.medians(
-                {k: timing.optimizing(tx, tree) for k, tx in txs.items()}
-            )
-            for name, tx in txs.items():
-                stored, temporary, kernels, compile_time = footprint(
-                    tx, shapes, "float32"
-                )
-                figures = (
-                    seconds[name] * 1e3,
-                    compile_time,
-                    stored / 1e6,
-                    kernels / len(shapes),
-                )
-                yield [
-                    len(shapes),
-                    f"{count:,}",
-                    name,
-                    *(f"{x:.3g}" for x in figures),
-                    temporary,
-                ]
-
-    header = (
-        "leaves",
-        "parameters",
-        "AdaMax",
-        "step, ms",
-        "compile, s",
-        "state, MB",
-        "kernels per leaf",
-        "temporary, bytes",
-    )
-    report.table("Growth", header, rows())
+    header = "leaves", "AdaMax", "seconds", "peak of the process, MB"
+    report.table("Trace and compile, small leaves", header, rows())
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
+    parser.add_argument("--trees", nargs="+", choices=TREES, default=TREES)
+    options, rest = parser.parse_known_args()
+    RULES, TREES = options.rules, {name: TREES[name] for name in options.trees}
     every = (
         donated,
         limit,
@@ -299,19 +265,8 @@ if __name__ == "__main__":
         eager,
         flax,
         compilation,
-        scaling,
+        caution,
         operators,
         pytorch,
     )
-    sections = {section.__name__: section for section in every}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=", ".join(sections))
-    parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
-    parser.add_argument(
-        "--trees", nargs="+", choices=TREES, default=TREES, help="for donated"
-    )
-    options = parser.parse_args()
-    RULES, TREES = options.rules, {name: TREES[name] for name in options.trees}
-    report.environment()
-    for name in options.sections or sections:
-        sections[name]()
+    report.main(__doc__, *every, argv=rest)

@@ -1,5 +1,6 @@
-"""Two small training tasks, each run for several seeds at once."""
+"""The study's training tasks, and one run of a task."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,31 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks import transformer
+from benchmarks import text, transformer
 from examples.train import Classifier
+
+_unrolled = functools.partial(jax.lax.scan, unroll=True)
 
 
 class Task(NamedTuple):
-    init: Callable[[jax.Array], Any]
+    init: Callable[[int], Any]  # From a seed to the weights.
     loss: Callable[[Any, Any], jax.Array]
     score: Callable[[Any, Any], jax.Array]  # Lower is better.
     data: list[Any]  # Training, validation and test.
     batch: int
     steps: int
-    checks: int = 10  # How often the validation score is taken.
-
-
-def text() -> Task:
-    """Next-character prediction with a 2-layer transformer; the score is the loss."""
-    model, data = transformer.Transformer(), transformer.split(transformer.characters())
-    return Task(
-        lambda key: model.init(key, data[0][:1, :-1]),
-        model.loss,
-        model.loss,
-        data,
-        8,
-        1000,
-    )
 
 
 def images() -> Task:
@@ -53,32 +42,55 @@ def images() -> Task:
     def errors(params: Any, batch: Any) -> jax.Array:
         return 100 * jnp.mean(model.apply(params, batch[0]).argmax(-1) != batch[1])
 
-    return Task(lambda key: model.init(key, x[:1]), loss, errors, data, 64, 1000)
+    def init(seed: int) -> Any:
+        return model.init(jax.random.key(seed), x[:1])
+
+    return Task(init, loss, errors, data, 64, 1000)
 
 
-def run(
-    task: Task,
-    tx: optax.GradientTransformation,
-    seed: jax.Array,
-    data: Any,
-    dtype: str = "float32",
-) -> tuple[jax.Array, jax.Array]:
-    """Trains once. Returns the validation scores along the way and the test score."""
-    training, validation, test = jax.tree.map(jnp.asarray, data)
-    init_key, batch_key = jax.random.split(jax.random.key(seed))
-    params = optax.tree.cast(task.init(init_key), dtype)
-    shape = task.checks, task.steps // task.checks, task.batch
-    batches = jax.random.randint(batch_key, shape, 0, len(jax.tree.leaves(training)[0]))
+def characters() -> Task:
+    """Next-character prediction with a 2-layer transformer; the score is the loss."""
+    model, data = transformer.Transformer(), text.split(text.characters())
+    loss = functools.partial(model.loss, scan=_unrolled)
+    return Task(
+        lambda seed: model.init(jax.random.key(seed)), loss, loss, data, 8, 3000
+    )
 
-    def step(carry: Any, rows: jax.Array) -> Any:
-        params, state = carry
+
+def finetuning() -> Task:
+    """distilgpt2 on the same text. Dropping the unused tokens halves a step's cost."""
+    repository = "distilbert/distilgpt2"
+    model, params = transformer.pretrained(repository)
+    used, ids = np.unique(text.tokens(repository), return_inverse=True)
+    params["wte.weight"] = params["wte.weight"][used]
+    training, *held_out = text.split(ids.astype(np.int32))
+    data = [training, *(windows[:48] for windows in held_out)]
+    loss = functools.partial(model.loss, scan=_unrolled)
+    return Task(lambda seed: params, loss, loss, data, 2, 100)
+
+
+def runner(
+    task: Task, optimizer: Callable[..., optax.GradientTransformation], dtype: str
+) -> Callable[..., list[float]]:
+    """From a seed and the optimizer's arguments to the validation and test scores.
+
+    The arguments are traced, so all settings share one compilation.
+    """
+    training, *held_out = jax.tree.map(jnp.asarray, task.data)
+    score = jax.jit(task.score)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params: Any, state: Any, training: Any, rows: Any, setting: Any) -> Any:
         grads = jax.grad(task.loss)(params, jax.tree.map(lambda x: x[rows], training))
-        updates, state = tx.update(grads, state, params)
-        return (optax.apply_updates(params, updates), state), None
+        updates, state = optimizer(**setting).update(grads, state, params)
+        return optax.apply_updates(params, updates), state
 
-    def stretch(carry: Any, batches: jax.Array) -> Any:
-        carry, _ = jax.lax.scan(step, carry, batches)
-        return carry, task.score(carry[0], validation)
+    def run(seed: int, **setting: float) -> list[float]:
+        params = jax.tree.map(lambda x: jnp.array(x, dtype), task.init(seed))
+        state, traced = optimizer(**setting).init(params), jax.device_put(setting)
+        size, rng = len(jax.tree.leaves(training)[0]), np.random.default_rng(seed)
+        for rows in rng.integers(size, size=(task.steps, task.batch), dtype=np.int32):
+            params, state = step(params, state, training, rows, traced)
+        return [float(score(params, part)) for part in held_out]
 
-    (params, _), curve = jax.lax.scan(stretch, (params, tx.init(params)), batches)
-    return curve, task.score(params, test)
+    return run

@@ -3,7 +3,7 @@
 Shapes = list[tuple[int, ...]]
 
 
-def gpt2(layers: int = 12, width: int = 768) -> Shapes:
+def gpt2(layers: int = 12, width: int = 768, vocabulary: int = 50257) -> Shapes:
     matrices = [
         (width, 3 * width),
         (width, width),
@@ -11,7 +11,7 @@ def gpt2(layers: int = 12, width: int = 768) -> Shapes:
         (4 * width, width),
     ]
     layer = [*matrices, *(shape[1:] for shape in matrices), *[(width,)] * 4]
-    return [(50257, width), (1024, width), *layer * layers, (width,), (width,)]
+    return [(vocabulary, width), (1024, width), *layer * layers, (width,), (width,)]
 
 
 def resnet50() -> Shapes:

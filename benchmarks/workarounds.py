@@ -1,0 +1,91 @@
+"""What each workaround in `optax_sign/_xla.py` gains: python -m benchmarks.workarounds
+
+Those that save memory or keep a sharding are not here: the tests fail without them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchmarks import report, timing, trees
+from benchmarks.speed import ours
+from optax_sign import _xla
+
+IN_CACHE, OIHW = [(256, 1024)], [(256, 256, 3, 3)]
+# The plain forms, and a rule, format, dtype and tree on which they are slow.
+STEPS: list[tuple[dict[str, Any], str, str, str, trees.Shapes]] = [
+    (
+        dict(maximum=jnp.maximum, minimum=jnp.minimum),
+        "adamax",
+        "16bit",
+        "float32",
+        IN_CACHE,
+    ),
+    (
+        dict(sign=jnp.sign, copysign_one=jnp.sign),
+        "addsign",
+        "16bit",
+        "float32",
+        IN_CACHE,
+    ),
+    (dict(tabulated=lambda fn: fn), "powersign", "full", "float32", IN_CACHE),
+    (
+        dict(cast_where=lambda c, a, b, dtype: jnp.where(c, a, b).astype(dtype)),
+        "addsign",
+        "full",
+        "bfloat16",
+        IN_CACHE,
+    ),
+    (dict(in_long_rows=lambda fn, *args: fn(*args)), "adamax", "8bit", "float32", OIHW),
+]
+COMPILATIONS: list[tuple[dict[str, Any], trees.Shapes]] = [
+    (dict(precomputed=lambda scalars, _: scalars()), trees.gpt2()),
+    (dict(per_shape=lambda fn, _: jax.jit(fn)), trees.small_leaves(300)),
+]
+
+
+@contextlib.contextmanager
+def patched(plain: dict[str, Any] | None) -> Iterator[None]:
+    jax.clear_caches()
+    with mock.patch.dict(vars(_xla), plain or {}):
+        yield
+
+
+def rows() -> Iterator[list[str]]:
+    for plain, rule, fmt, dtype, shapes in STEPS:
+        tx, runners = ours(rule, fmt), {}
+        tree = optax.tree.cast(timing.random_tree(shapes), dtype)
+        for key, forms in enumerate((None, plain)):
+            with patched(forms):
+                step = timing.compiled_step(tx, shapes, dtype)[0]
+            runners[key] = timing.looping(
+                step, (jax.tree.map(jnp.copy, tree), tx.init(tree)), tree
+            )
+        seconds = timing.medians(runners)
+        yield [
+            ", ".join(plain),
+            f"{rule}, {fmt}, {dtype}",
+            f"{seconds[1] / seconds[0]:.2f}",
+        ]
+    for plain, shapes in COMPILATIONS:
+        times = []
+        for forms in (None, plain):
+            with patched(forms):
+                times.append(
+                    timing.compiled_step(ours("adamax", "8bit"), shapes, "bfloat16")[1]
+                )
+        yield [*plain, f"compiling {len(shapes)} leaves", f"{times[1] / times[0]:.2f}"]
+
+
+if __name__ == "__main__":
+    report.environment()
+    report.table(
+        "Time without a workaround, over time with it",
+        ["workaround", "case", "ratio"],
+        rows(),
+    )
