@@ -21,6 +21,8 @@ from optax_sign.schedules import (
     restart_sign_decay,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Moments",
     "adamax",

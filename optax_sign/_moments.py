@@ -77,9 +77,9 @@ def set_moments(state: optax.OptState, moments: Moments) -> optax.OptState:
 def sign_agreement(grads: optax.Updates, state: optax.OptState) -> Array:
     """The share of non-zero gradients with `sign(g) == sign(m)`, for logging.
 
-    Pass the state that `update` returned to see what the sign rules saw. Near 1 the
-    gradients keep their direction; near 0.5 or below, noise or overshoot dominates.
-    It is 0 if every gradient is.
+    Pass the state that `update` returned to see what the sign rules saw. Near 1, the
+    gradients keep their direction. At 0.5 or below, they are mostly noise, or the steps
+    overshoot. It is 0 if every gradient is 0.
 
     Example:
         >>> tx = optax_sign.addsign(0.1)

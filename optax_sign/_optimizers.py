@@ -130,7 +130,7 @@ def addsign(
 
     Args:
         learning_rate: SGD-like: 0.03 to 0.3 works on scikit-learn's digits, where
-            Adam's 1e-3 looks broken.
+            Adam's 1e-3 barely moves.
         b1: Decay of the momentum, in [0, 1). With 0, `m` is `g`, which leaves plain
             SGD at `alpha + sign_decay` times the rate.
         alpha: The factor before the signs add to it or take from it.
@@ -178,7 +178,7 @@ def powersign(
         p = p - learning_rate * base**(sign_decay * sign(g) * sign(m)) * g
 
     Its learning rate is SGD-like: 0.03 to 0.3 works on scikit-learn's digits, where
-    Adam's 1e-3 looks broken. `b1=0` turns the rule off, which leaves plain SGD.
+    Adam's 1e-3 barely moves. With `b1=0`, `m` is `g`, which leaves plain SGD.
     `base` must be above 0; the other arguments are those of `addsign`.
     With half-precision weights, put a chain inside `in_float32`, or they can freeze.
 
@@ -234,7 +234,7 @@ def scale_by_addsign(
     """The direction of `addsign`: `(alpha + sign_decay * sign(g) * sign(m)) * g`.
 
     Follow it with an SGD-like learning rate (0.03 to 0.3 on scikit-learn's digits,
-    not Adam's 1e-3). `b1=0` turns the rule off.
+    not Adam's 1e-3). `b1=0` leaves a multiple of `g`.
     With half-precision weights, put a chain inside `in_float32`, or they can freeze.
 
     Example:
@@ -257,7 +257,7 @@ def scale_by_powersign(
     """The direction of `powersign`: `base**(sign_decay * sign(g) * sign(m)) * g`.
 
     Follow it with an SGD-like learning rate (0.03 to 0.3 on scikit-learn's digits,
-    not Adam's 1e-3). `b1=0` turns the rule off.
+    not Adam's 1e-3). `b1=0` leaves a multiple of `g`.
     With half-precision weights, put a chain inside `in_float32`, or they can freeze.
 
     Example:
