@@ -143,7 +143,7 @@ def operator_scalar(name: str, value: Any) -> Any:
     """Like `scalar`, but an array must be a float one."""
     if isinstance(value, numbers.Real):
         return value
-    # A weak integer is a Python number that has passed through jit.
+    # A weak type is a Python number that has passed through jit, so it may be an int.
     is_weak = getattr(value, "weak_type", False)
     if isinstance(value, ARRAY) and (jnp.iscomplexobj(value) or not is_weak):
         floating(name, value)

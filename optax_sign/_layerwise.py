@@ -4,6 +4,7 @@ The loss is differentiated as usual, but its `scan` has a backward rule of our o
 which steps the stacked weights instead of returning their gradient.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,10 @@ from optax_sign import _checks, _rounding, _storage, _trees, _xla
 from optax_sign._step import Leaf, Step
 from optax_sign._transform import Optimizer
 
-_trace_state = (vars(jax.core) | vars(jax.extend.core))["get_opaque_trace_state"]
+# It moved after jax 0.7, which also wants an argument that it ignores.
+_trace_state = functools.partial(
+    (vars(jax.core) | vars(jax.extend.core))["get_opaque_trace_state"], "nnx"
+)
 
 
 def layerwise_step(
@@ -63,25 +67,29 @@ def layerwise_step(
             "around it. To clip, pass max_norm; for weight decay and schedules, use "
             "the optimizer's own arguments."
         )
+    if "learning_rate" not in optimizer.hyper:
+        raise TypeError(
+            "tx is a scale_by_* direction, which would climb the loss. Pass the "
+            "optimizer itself."
+        )
     if max_norm is not None:
         _checks.hyperparameter("max_norm", max_norm)
 
     def step(
         params: optax.Params, state: optax.OptState, *args: Any, **kwargs: Any
     ) -> tuple[optax.Params, optax.OptState, Any]:
-        tape = _Tape(Step(*optimizer.arguments(state, params)), max_norm)
+        tape = _Tape(Step(optimizer.inputs(state, params)), max_norm)
         treedef = _trees.structure(tape.step.tree)
-        given = _trees.like("params", params, tape.step.tree)
+        given = _trees.aligned("params", params, tape.step.tree)
 
         def merged(weights: dict[int, Array]) -> optax.Params:
             return treedef.unflatten(weights.get(i, p) for i, p in enumerate(given))
 
         def forward(token: Array) -> tuple[Any, Any]:
             result = loss(merged(tape.watch(token)), *args, scan=tape.scan, **kwargs)
-            value = (
-                result[0] if has_aux and isinstance(result, tuple | list) else result
-            )
-            if getattr(value, "shape", None) != () or has_aux == (value is result):
+            is_pair = isinstance(result, tuple | list)
+            value = result[0] if is_pair else result
+            if is_pair != has_aux or getattr(value, "shape", None) != ():
                 raise TypeError(
                     "loss must return a scalar, or (scalar, aux) if has_aux is True."
                 )
@@ -119,7 +127,9 @@ class _Tape:
         self.stacked: set[int] = set()
         self.playing = False
         self.grads: dict[int, Array] = {}  # Of all but what `scan` steps.
-        self.squares: Array | None = None  # Their sum, while it is being taken.
+        self.measuring = max_norm is not None  # A first pass takes only the norm.
+        self.squares: list[Array] = []
+        self.clip: Array | None = None
         self.weights: dict[int, Array] = {}
         self.stored: dict[int, Any] = {}
 
@@ -137,7 +147,7 @@ class _Tape:
         source = jax.custom_vjp(forward)
         source.defvjp(lambda x: (forward(x.value), None), backward, symbolic_zeros=True)
         self.token, self.watched = source(token)
-        self.trace = _trace_state("nnx")
+        self.trace = _trace_state()
         return self.watched
 
     def scan(
@@ -162,8 +172,13 @@ class _Tape:
             return f(carry, jax.tree.unflatten(treedef, leaves))
 
         first = jax.tree.map(lambda x: x[0], (others, stacks))
-        if any(jax.typeof(x).weak_type for x in jax.tree.leaves(init)):
-            init = jax.tree.map(_promoted, init, jax.eval_shape(layer, init, *first)[0])
+        traced, (carry, _) = jax.make_jaxpr(layer, return_shape=True)(init, *first)
+        if any(isinstance(v.aval, jax.ref.AbstractRef) for v in traced.jaxpr.constvars):
+            raise ValueError(
+                "The layer closes over a ref, but runs twice. Pass keys in xs, and "
+                "return statistics in the carry or the outputs."
+            )
+        init = jax.tree.map(_promoted, init, carry)
         # What the layer closes over may be trained too, so it must become an argument.
         layer, closed = jax.closure_convert(layer, init, *first)
 
@@ -190,7 +205,7 @@ class _Tape:
 
     def _claim(self, xs: list[Any]) -> list[int | None]:
         """The number of each of `xs` that is a parameter."""
-        if _trace_state("nnx") != self.trace:
+        if _trace_state() != self.trace:
             raise ValueError(_NOT_AT_THE_TOP)
         by_identity = {id(p): i for i, p in self.watched.items()}
         numbers = [by_identity.get(id(x)) for x in xs]
@@ -206,6 +221,11 @@ class _Tape:
                     f"params{self.leaves[i].name} is scanned twice, so no layer has "
                     "its whole gradient. Use jax.lax.scan for shared layers."
                 )
+            if any(jax.typeof(self.leaves[i].stored[0]).sharding.spec[:1]):
+                raise ValueError(
+                    f"The state of params{self.leaves[i].name} is sharded over its "
+                    "layers. Shard another axis."
+                )
             self.stacked.add(i)
         return numbers
 
@@ -217,7 +237,6 @@ class _Tape:
                 "and call it in place of jax.lax.scan."
             )
         self.playing = True
-        self.squares = None if self.max_norm is None else jnp.float32(0)
         backward()
         grads = self.grads
         if outside := self.stacked & grads.keys():
@@ -226,8 +245,9 @@ class _Tape:
                 "that steps it, where its gradient would be lost. Move that use into "
                 "the layer, which can return a value per layer, or use weight_decay."
             )
-        if self.squares is not None:
-            self.norm, self.squares = jnp.sqrt(self.squares + _squares(grads)), None
+        if self.max_norm is not None:
+            norm = jnp.sqrt(sum(self.squares, _squares(grads)))
+            self.measuring, self.clip = False, jnp.minimum(1, self.max_norm / norm)
             backward()
         for i in sorted(self.leaves.keys() - self.stacked):
             leaf = self.leaves[i]
@@ -248,7 +268,7 @@ class _Tape:
             self.step.kernel(leaf, leaf.p)  # Its scalars belong outside the loop.
 
         def body(loop: Any, x: Any) -> Any:
-            d_carry, d_closed, stacks, squares = loop
+            d_carry, d_closed, stacks = loop
             n, carry, others, d_y = x
             # Without the fence XLA would read the stacks late, and so copy them.
             slices = _xla.fenced(lambda: jax.tree.map(lambda x: x[n], stacks))
@@ -258,8 +278,8 @@ class _Tape:
             )
             ((d_carry, d_others, grads, *d_more),) = pull((d_carry, d_y))
             d_closed = jax.tree.map(jnp.add, d_closed, d_more)
-            if squares is not None:
-                return (d_carry, d_closed, stacks, squares + _squares(grads)), d_others
+            if self.measuring:
+                return (d_carry, d_closed, stacks), (d_others, _squares(grads))
             for i, (p, stored) in slices.items():
                 first = own[i].first + n.astype(jnp.uint32) * _rounding.uint32(p.size)
                 slices[i] = self._apply(
@@ -270,24 +290,25 @@ class _Tape:
                 stacks,
                 slices,
             )
-            return (d_carry, d_closed, stacks, None), d_others
+            return (d_carry, d_closed, stacks), (d_others, None)
 
         stacks = {i: (leaf.p, leaf.stored) for i, leaf in own.items()}
         d_closed = jax.tree.map(jnp.zeros_like, _floats(list(closed)))
-        loop = d_carry, d_closed, stacks, self.squares
-        xs = jnp.arange(len(jax.tree.leaves(stacks)[0])), inputs, others, d_ys
-        (d_carry, d_closed, stacks, self.squares), d_others = lax.scan(
-            body, loop, xs, reverse=not reverse
+        xs = jnp.arange(jax.tree.leaves(stacks)[0].shape[0]), inputs, others, d_ys
+        (d_carry, d_closed, stacks), (d_others, squares) = lax.scan(
+            body, (d_carry, d_closed, stacks), xs, reverse=not reverse
         )
-        for i, new in stacks.items():
-            self.weights[i], self.stored[i] = new
+        if self.measuring:
+            self.squares.append(squares.sum())
+        else:
+            for i, new in stacks.items():
+                self.weights[i], self.stored[i] = new
         return d_carry, d_others, d_closed
 
     def _apply(self, leaf: Leaf, g: Array) -> tuple[Array, Any]:
-        if self.max_norm is not None:
-            scale = jnp.minimum(1, self.max_norm / self.norm)
-            wide = _checks.widest(g.dtype, scale.dtype)
-            g = (g.astype(wide) * scale.astype(wide)).astype(g.dtype)
+        if self.clip is not None:
+            wide = _checks.widest(g.dtype, self.clip.dtype)
+            g = (g.astype(wide) * self.clip.astype(wide)).astype(g.dtype)
         update, stored = self.step.dense(leaf, g)
         return optax.apply_updates(leaf.p, update), stored
 
@@ -300,7 +321,8 @@ _NOT_AT_THE_TOP = (
 
 def _promoted(x: Any, like: Any) -> Any:
     """As in `lax.scan`, a Python number in the first carry takes the layer's dtype."""
-    return jnp.asarray(x, like.dtype) if jax.typeof(x).weak_type else x
+    x = jnp.asarray(x)
+    return x.astype(like.dtype) if x.weak_type and x.dtype != like.dtype else x
 
 
 def _floats(tree: Any) -> Any:

@@ -87,8 +87,8 @@ def sign_agreement(grads: optax.Updates, state: optax.OptState) -> Array:
         >>> print(optax_sign.sign_agreement(jnp.array([2.0, -2.0, 0.0]), state))
         0.5
     """
-    given, pairs = dict(_trees.named(grads)), []
-    for name, m in _trees.named(get_moments(state).mu):
+    given, pairs = _trees.named(grads), []
+    for name, m in _trees.named(get_moments(state).mu).items():
         if name not in given and m is not None:
             raise ValueError(
                 f"grads{name} is missing; pass gradients for all parameters."
@@ -138,9 +138,7 @@ def _get(state: Any, checking: bool) -> Moments:
 
 def _set(state: Any, moments: Moments) -> Any:
     fmt = _storage.BY_STATE[type(state)]
-    given = {
-        field: dict(_trees.named(getattr(moments, field))) for field in fmt.moments
-    }
+    given = {field: _trees.named(getattr(moments, field)) for field in fmt.moments}
     new = [
         _rules.Moments(
             *(_checked(k, name, given[k].get(name), stored[0]) for k in given)

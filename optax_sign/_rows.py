@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from optax_sign import _checks, _rounding, _step, _xla
+from optax_sign import _checks, _rounding, _xla
 from optax_sign._step import Leaf, Step
 from optax_sign._storage import Frame
 from optax_sign._xla import Arrays
@@ -36,7 +36,7 @@ def step_rows(step: Step, leaf: Leaf, g: Array, ids: Array) -> tuple[Array, Arra
     # The rows are read before the tables change, or XLA would copy those. The frame
     # passes through the fence so that the other rows' fading waits for it too.
     update, rows, frame = _xla.fenced(stepped)
-    stored = step.format.idle(leaf.stored, frame, step.new_frame, step.single)
+    stored = step.format.idle(leaf.stored, frame, step.new_frame, step.hyper32)
     zeros = jnp.zeros_like(table if leaf.p is None else leaf.p, update.dtype)
     # XLA turns the caller's `p + update` into a scatter in place.
     update = zeros.at[ids].add(update, mode="drop", out_sharding=_sharding(zeros))
@@ -48,7 +48,7 @@ def _check(name: str, ids: Any, g: Any, table: Array) -> None:
     _checks.dtype(
         f"rows{name}", ids, int, "pass integer ids, or None for a dense leaf."
     )
-    if not table.ndim or not table.shape[0]:
+    if not table.ndim or table.shape[0] == 0:
         raise ValueError(f"rows{name} must be None, as its parameter has no rows.")
     rows = jax.ShapeDtypeStruct(ids.shape + table.shape[1:], table.dtype)
     _checks.like(f"updates{name}", g, f"params{name}[rows{name}]", rows)
@@ -56,22 +56,26 @@ def _check(name: str, ids: Any, g: Any, table: Array) -> None:
 
 def _summed(ids: Array, g: Array, table: Array) -> tuple[Array, Array]:
     """Each id once, with the sum of its gradients. The rest point past the table."""
-    end = table.shape[0]
-    if _step.is_split(ids) or _step.is_split(g):
-        ids, g = (jax.sharding.reshard(x, _sharding(x, whole=True)) for x in (ids, g))
-    ids = ids.reshape(-1).astype(ids.dtype if ids.dtype.itemsize >= 4 else jnp.int32)
-    g = g.reshape(ids.shape + table.shape[1:]).astype(
-        _checks.widest(g.dtype, jnp.float32)
+    ids, g = (
+        jax.sharding.reshard(x, _sharding(x, whole=True)) if _xla.is_split(x) else x
+        for x in (ids, g)
     )
+    ids = ids.reshape(-1).astype(ids.dtype if ids.dtype.itemsize >= 4 else jnp.int32)
+    g = g.reshape(ids.shape + table.shape[1:])
+    g = g.astype(_checks.widest(g.dtype, jnp.float32))
+    end, places = jnp.asarray(table.shape[0]).astype(ids.dtype), jnp.arange(ids.size)
     ids = jnp.where(ids < 0, ids + end, ids)
-    ids = jnp.where((ids < 0) | (ids > end), end, ids)
-    ids, slots = jnp.unique(ids, return_inverse=True, size=ids.size, fill_value=end)
-    return ids, jnp.zeros_like(g).at[slots].add(g)
+    ids, order = lax.sort_key_val(jnp.where((ids < 0) | (ids > end), end, ids), places)
+    # A run of equal ids is gathered in the place where it starts.
+    starts = lax.cummax(jnp.where(ids != jnp.roll(ids, 1), places, 0))
+    return jnp.where(starts == places, ids, end), jnp.zeros_like(g).at[starts].add(
+        g[order]
+    )
 
 
 def _sharding(x: Array, whole: bool = False) -> Any:
     """On an explicit mesh, that of `x` or one that splits nothing; otherwise None."""
     sharding = jax.typeof(x).sharding
-    if not _step.is_split(x):
+    if not _xla.is_split(x):
         return None
     return sharding.update(spec=jax.P()) if whole else sharding

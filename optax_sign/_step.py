@@ -1,5 +1,6 @@
 """One optimizer step over a tree: its shared scalars, and the kernel on each leaf."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -25,6 +26,20 @@ class Plan(NamedTuple):
     stochastic: bool
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Inputs:
+    """All that a step needs but the gradients, in the form that crosses `jit`."""
+
+    state: Any
+    params: list[Array | None]  # One for each leaf of the state's trees.
+    hyper: dict[str, Any]  # With the schedules' values at this step.
+    seed: ArrayLike
+    plan: Plan = dataclasses.field(metadata={"static": True})
+    decays: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
+    checking: bool = dataclasses.field(metadata={"static": True})
+
+
 class Leaf(NamedTuple):
     """One parameter, apart from its gradient."""
 
@@ -43,45 +58,45 @@ def cast(hyper: Mapping[str, Any], dtype: DTypeLike) -> dict[str, Array]:
 class Step:
     """Made while tracing. It hands out `leaves`, steps each, and gathers the state."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        decays: tuple[bool, ...],
-        state: Any,
-        params: list[Any],
-        hyper: dict[str, Any],
-        seed: Array,
-    ) -> None:
-        for name, value in hyper.items():
+    def __init__(self, inputs: Inputs) -> None:
+        self.plan, self.format, self.hyper = (
+            inputs.plan,
+            inputs.plan.format,
+            inputs.hyper,
+        )
+        for name, value in self.hyper.items():
             _checks.scalar(name, value)
-        self.plan, self.format, self.hyper = plan, plan.format, hyper
-        self.tree = _trees.first_tree(self.format, state)
-        count, self.frame = _trees.scalars(self.format, state)
+        self.tree = _trees.first_tree(self.format, inputs.state)
+        count, self.frame = _trees.scalars(self.format, inputs.state)
         self.count = jnp.asarray(optax.safe_increment(count))
-        self.single = cast(hyper, jnp.float32)  # As the storage takes them.
-        self.new_frame = self.format.next_frame(self.frame, self.single)
-        params = list(map(_trees.value, params))
+        self.hyper32 = cast(self.hyper, jnp.float32)  # As the storage takes them.
+        self.new_frame = self.format.next_frame(self.frame, self.hyper32)
+        params = list(map(_trees.value, inputs.params))
 
-        def noise() -> Any:
+        def dithers_and_positions() -> Any:
             streams = _rounding.STATE_STREAM, _rounding.WEIGHT_STREAM
             firsts = [_rounding.first_position(i) for i in range(len(params))]
-            return [Dither.draw(count, stream, seed) for stream in streams], firsts
+            return [Dither.draw(count, s, inputs.seed) for s in streams], firsts
 
-        # Only these leaves draw noise, which is most of what is slow to compile.
-        self._rounded = len(params) if self.format.word else sum(map(is_half, params))
-        self._dithers, firsts = _xla.precomputed(noise, self._rounded)
-        columns = zip(
-            _trees.stored(self.format, state), params, decays, firsts, strict=True
-        )
-        self.leaves = [Leaf(*named, *rest) for named, *rest in columns]
+        # The leaves that draw noise are the ones that are slow to compile.
+        noisy = len(params) if self.format.word else sum(map(is_half, params))
+        self._dithers, firsts = _xla.precomputed(dithers_and_positions, noisy)
         self._kernels: dict[Any, Any] = {}
+        self.leaves = [
+            Leaf(name, stored, params[i], inputs.decays[i], firsts[i])
+            for i, (name, stored) in enumerate(_trees.stored(self.format, inputs.state))
+        ]
 
     def kernel(self, leaf: Leaf, g: Any) -> Callable[..., tuple[Array, Arrays]]:
-        """`Kernel.step` for a leaf and the dtype of its gradient."""
+        """`Kernel.step` for a leaf and the dtype of its gradient.
+
+        The first call for such a leaf works out the rule's scalars, for all to share.
+        """
         dtype = _checks.widest(leaf.stored[0].dtype, g.dtype, jnp.float32)
         key = jnp.finfo(dtype).dtype, update_dtype(g, leaf.p), leaf.decays
         if key not in self._kernels:
-            self._kernels[key] = _xla.per_shape(self._kernel(*key).step, self._rounded)
+            packed = len(self.leaves) if self.format.word else 0
+            self._kernels[key] = _xla.per_shape(self._kernel(*key).step, packed)
         return self._kernels[key]
 
     def _kernel(
@@ -128,7 +143,9 @@ class Step:
         kernel = self.kernel(leaf, g)
         # On an explicit mesh the state may be split more finely than the rest, as in
         # ZeRO. The kernel then works on the state's shards.
-        target = next((x for x in (leaf.stored[0], g, leaf.p) if is_split(x)), None)
+        target = next(
+            (x for x in (leaf.stored[0], g, leaf.p) if _xla.is_split(x)), None
+        )
         if target is None:
             return kernel(leaf.stored, g, leaf.p, leaf.first)
         update, stored = kernel(
@@ -142,7 +159,7 @@ class Step:
         if stored is None:
             return None, None
         if _storage.is_trained(stored):
-            stored = self.format.idle(stored, self.frame, self.new_frame, self.single)
+            stored = self.format.idle(stored, self.frame, self.new_frame, self.hyper32)
         if p is None:
             dtype = jnp.float32 if _storage.is_trained(stored) else bool
             return jnp.zeros_like(stored[0], dtype), stored
@@ -162,11 +179,6 @@ def update_dtype(*arrays: Any) -> DTypeLike:
 
 def is_half(x: Any) -> bool:
     return getattr(x, "dtype", None) in _checks.HALF
-
-
-def is_split(x: Array | None) -> bool:
-    """Whether `x` is sharded on an explicit mesh."""
-    return x is not None and any(jax.typeof(x).sharding.spec)
 
 
 def sharded_like(target: Array, arrays: Any) -> Any:

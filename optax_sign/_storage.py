@@ -169,6 +169,7 @@ class PackedAdamax(Format):
 
         scale = old["nu_scale"] * b2
         jumps = (scale < 1) | (scale >= 2) | (old["mu_eps"] != new["mu_eps"])
+        # A loop of one turn or none works in place, where a branch might copy.
         return jax.lax.fori_loop(0, jumps.astype(jnp.int32), faded, stored)
 
 

@@ -1,7 +1,6 @@
 """The one lift of a rule to an optax `GradientTransformation`."""
 
 import dataclasses
-import functools
 import numbers
 from typing import Any
 
@@ -13,7 +12,7 @@ from jax.typing import ArrayLike
 
 from optax_sign import _checks, _rows, _step, _storage, _trees
 from optax_sign._rules import Rule
-from optax_sign._step import Plan, Step
+from optax_sign._step import Inputs, Plan, Step
 
 
 def lift(
@@ -53,7 +52,7 @@ class Optimizer:
 
     def init(self, params: optax.Params) -> optax.OptState:
         fmt, stored = self.plan.format, []
-        for name, p in _trees.named(params):
+        for name, p in _trees.named(params).items():
             p = _trees.value(p)
             if not isinstance(p, (type(None), jax.ShapeDtypeStruct, numbers.Number)):
                 _checks.array(f"params{name}", p)
@@ -72,16 +71,16 @@ class Optimizer:
         rows: Any = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        return _update(*self.arguments(state, params), updates, rows, _checks.enabled())
+        return _update(self.inputs(state, params), updates, rows)
 
-    def arguments(self, state: Any, params: optax.Params | None) -> tuple[Any, ...]:
-        """Those of `Step`. Schedules and masks run here, on what may be concrete."""
+    def inputs(self, state: Any, params: optax.Params | None) -> Inputs:
+        """Schedules and masks run here, where an eager caller's values are concrete."""
         tree = _trees.first_tree(self.plan.format, state)
         stored = jax.tree.leaves(tree, is_leaf=lambda x: x is None)
-        weights = [None] * len(stored)
+        weights: list[Any] = [None] * len(stored)
         if params is not None:
             # Where init saw None, Equinox users pass a function or another non-array.
-            pairs = zip(stored, _trees.like("params", params, tree), strict=True)
+            pairs = zip(stored, _trees.aligned("params", params, tree), strict=True)
             weights = [None if x is None else p for x, p in pairs]
         decays = ("weight_decay" in self.hyper,) * len(stored)
         if "weight_decay" in self.hyper:
@@ -92,7 +91,8 @@ class Optimizer:
                 mask = mask(params)
             if mask is not None:
                 decays = tuple(map(bool, _trees.spread("mask", mask, tree)))
-        return self.plan, decays, state, weights, self._hyper_at(state.count), self.seed
+        hyper, checking = self._hyper_at(state.count), _checks.enabled()
+        return Inputs(state, weights, hyper, self.seed, self.plan, decays, checking)
 
     def _hyper_at(self, count: Array) -> dict[str, Any]:
         return {
@@ -101,21 +101,13 @@ class Optimizer:
         }
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "decays", "checking"))
+@jax.jit
 def _update(
-    plan: Plan,
-    decays: tuple[bool, ...],
-    state: Any,
-    params: list[Any],
-    hyper: dict[str, Any],
-    seed: Array,
-    grads: optax.Updates,
-    rows: Any,
-    checking: bool,
+    inputs: Inputs, grads: optax.Updates, rows: Any
 ) -> tuple[optax.Updates, optax.OptState]:
     """Steps all leaves. The checks run while tracing, so a repeat costs nothing."""
-    step, results = Step(plan, decays, state, params, hyper, seed), []
-    grads = map(_trees.value, _trees.like("updates", grads, step.tree))
+    step, results = Step(inputs), []
+    grads = map(_trees.value, _trees.aligned("updates", grads, step.tree))
     rows = map(_trees.value, _trees.spread("rows", rows, step.tree))
     for leaf, g, ids in zip(step.leaves, grads, rows, strict=True):
         if _trees.is_absent(g):

@@ -24,18 +24,25 @@ def is_absent(grad: Any) -> bool:
     return grad is None or getattr(grad, "dtype", None) == jax.dtypes.float0
 
 
-def named(tree: Any) -> list[tuple[str, Any]]:
+def named(tree: Any) -> dict[str, Any]:
     """The leaves with their paths, like `['dense']['bias']`, boxed by Flax or not."""
-    leaves = jax.tree.leaves_with_path(tree, is_leaf=is_leaf)
-    return [(keystr(path).removesuffix(".value"), x) for path, x in leaves]
+    leaves = {}
+    for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_leaf):
+        name = keystr(path).removesuffix(".value")
+        while name in leaves:  # A custom node may give two children one key.
+            name += "'"
+        leaves[name] = x
+    return leaves
 
 
 def value(x: Any) -> Any:
-    """A leaf as an array, if it is a ref or a Python number."""
+    """A leaf as an array on the device, if it is a ref, a number or on the host."""
     if not isinstance(x, (jax.Ref, jax.core.Tracer, numbers.Number)):
         return x
     is_ref = isinstance(jax.typeof(x), jax.ref.AbstractRef)
-    return jnp.asarray(x[...] if is_ref else x)  # type: ignore[index]
+    x = jnp.asarray(x[...] if is_ref else x)  # type: ignore[index]
+    on_host = jax.typeof(x).memory_space == jax.memory.Space.Host
+    return jax.device_put(x, jax.memory.Space.Device) if on_host else x
 
 
 def unboxed(scalar: Any) -> Any:
@@ -47,7 +54,7 @@ def structure(tree: Any) -> PyTreeDef:
     return jax.tree.structure(tree, is_leaf=lambda x: x is None)
 
 
-def like(name: str, tree: Any, reference: Any) -> list[Any]:
+def aligned(name: str, tree: Any, reference: Any) -> list[Any]:
     """The leaf of `tree` for each leaf of `reference`. None may stand for a subtree."""
     with contextlib.suppress(ValueError):  # The usual case, which must be quick.
         return structure(reference).flatten_up_to(tree)
@@ -72,7 +79,7 @@ def spread(
             (path[:n] for n in range(len(path) + 1) if path[:n] in given), None
         )
         if above is None or (only_none and above != path and given[above] is not None):
-            raise ValueError(f"{error} it lacks {name}{keystr(path)}.")
+            raise ValueError(f"{error} it lacks {name}{keystr(path)} as one leaf.")
         unused.pop(above, None)
         found.append(given[above])
     if extra := [path for path, x in unused.items() if x is not None and path]:
@@ -155,9 +162,9 @@ def scalars(fmt: Format, state: Any) -> tuple[Array, Frame]:
 def stored(fmt: Format, state: Any) -> list[tuple[str, Arrays | None]]:
     """Each parameter's name, and what the state holds for it, unless it is None."""
     tree, rows = first_tree(fmt, state), []
-    columns = (like("state", getattr(state, field), tree) for field in fmt.trees)
-    for (name, x), *arrays in zip(named(tree), *columns, strict=True):
-        row = None if x is None else tuple(map(value, arrays))
+    columns = (aligned("state", getattr(state, field), tree) for field in fmt.trees)
+    for name, *arrays in zip(named(tree), *columns, strict=True):
+        row = None if arrays[0] is None else tuple(map(value, arrays))
         if is_trained(row):
             fmt.check(name, row)
         rows.append((name, row))

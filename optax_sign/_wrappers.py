@@ -30,6 +30,8 @@ def in_float32(
     `tx` sees bfloat16 and float16 gradients and parameters as float32, in `init` too.
     Other leaves, and extra arguments, reach it as they are. Put the whole chain inside:
     if anything changes the update afterwards, half-precision weights can freeze.
+    Under `pmap` or `vmap`, average the gradients before it and not inside, since they
+    feed the noise that replicas must share.
 
     Args:
         tx: Any transformation, or an `optax.MultiSteps`.
@@ -121,7 +123,7 @@ def _widened(tree: Any) -> Any:
     def widen(x: Any) -> Any:
         if isinstance(x, jax.ShapeDtypeStruct):
             return x.update(dtype=jnp.float32)
-        return _trees.value(x).astype(jnp.float32)
+        return x[...].astype(jnp.float32)  # The index reads a ref.
 
     return jax.tree.map(lambda x: widen(x) if _step.is_half(x) else x, tree)
 
@@ -135,11 +137,11 @@ def _landed(
 ) -> tuple[optax.Updates, Array]:
     """`steps`, with those of half-precision weights rounded, and the next count."""
     leaves, treedef = jax.tree.flatten(steps, is_leaf=_trees.is_leaf)
-    weights, grads = _trees.like("params", params, steps), dict(_trees.named(grads))
+    weights, grads = _trees.aligned("params", params, steps), _trees.named(grads)
     half = {
         (i, name): (u, p, grads.get(name))
         for i, ((name, u), p) in enumerate(
-            zip(_trees.named(steps), weights, strict=True)
+            zip(_trees.named(steps).items(), weights, strict=True)
         )
         if _step.is_half(p) and not _trees.is_absent(u)
     }
@@ -165,16 +167,29 @@ def _land(
 
     def land(u: Array, p: Array, g: Array | None, first: Array) -> Array:
         dtype = _step.update_dtype(g, p)
-        # In a shard_map, replicas may differ in gradients that the chain then averages.
-        is_local = jax.sharding.get_abstract_mesh().manual_axes
-        if g is None or g.shape != u.shape or is_local:
+        if g is None or g.shape != u.shape or _may_be_averaged(g, u):
             g = u
         u, g = _step.sharded_like(p, (u, g))
         return _rounding.land(dtype, u, p, dither.noise(g, first))
 
-    compiled, landed = _xla.per_shape(land, len(half)), {}
+    compiled, landed = jax.jit(land), {}
     for (key, arrays), first in zip(half.items(), firsts, strict=True):
         u, p, g = map(_trees.value, arrays)
         _checks.like(f"updates{key[1]}", u, "its parameter", p)
         landed[key] = compiled(u, p, None if _trees.is_absent(g) else g, first)
     return landed, optax.safe_increment(count)
+
+
+def _may_be_averaged(g: Array, u: Array) -> bool:
+    """Whether the replicas of a `shard_map` may differ in `g` while they share `u`."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if not axes:
+        return False
+
+    def varying(*arrays: Array) -> Any:
+        """A type that differs only in the axes over which the arrays vary."""
+        return jax.typeof(sum(map(jnp.count_nonzero, arrays), jnp.zeros((), int)))
+
+    # With `check_vma=False`, not even the axes' own index is known to vary.
+    is_tracked = varying(jax.lax.axis_index(axes)) != varying(jnp.zeros(()))
+    return not is_tracked or varying(g, u) != varying(u)

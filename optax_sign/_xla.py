@@ -1,9 +1,10 @@
-"""Ways round the slow choices of XLA, each of which computes what its plain form does.
+"""Ways round the slow choices of XLA. Each names its plain form, and how it differs.
 
 Only a CPU's lowering sees a fence or a reshape. `python -m benchmarks.workarounds`
 shows the gain of those that save time, and tests fail without the others.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike, DTypeLike
 
 Arrays = tuple[Array, ...]
+_Stepped = tuple[Array, Arrays]
 _T = TypeVar("_T")
 _MANY = 32  # Leaves. Fewer compile in a second or two, whatever we do.
 _SMALL = 2**12  # Elements.
@@ -71,7 +73,6 @@ def cast_where(
 def zeros_like(x: Any, dtype: DTypeLike) -> Array:
     """`jnp.zeros_like` that keeps the sharding of `x` on its way out of `jit`."""
     if isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.number):
-        x = jax.device_put(x, jax.memory.Space.Device)
         # XLA drops the select, but only after it has passed the sharding through.
         return jnp.where(False, x.real.astype(dtype), jnp.zeros((), dtype))
     return jnp.zeros_like(x, dtype)
@@ -86,29 +87,35 @@ def precomputed(scalars: Callable[[], _T], users: int) -> _T:
     return fenced(scalars) if users > _MANY else scalars()
 
 
-def per_shape(fn: Callable[..., _T], users: int) -> Callable[..., _T]:
-    """`fn`, traced once for each shape, and for many small leaves optimized once too.
+def per_shape(kernel: Callable[..., _Stepped], packed: int) -> Callable[..., _Stepped]:
+    """`jax.jit(kernel)`, also optimized once per shape for many small `packed` leaves.
 
     XLA pastes a function into each caller before it optimizes. Pasting it later is much
     less work, but the update then takes a pass and a temporary of its own, so that is
-    for small leaves. The attribute is `jax.Inline.XLA_LATE`'s, which a jax before 0.12
-    reads as "never".
+    for small leaves.
     """
-    early = jax.jit(fn)
+    early = jax.jit(kernel)
 
-    @jax.jit
-    def late(*args: Any) -> _T:
-        def marked(*args: Any) -> _T:
-            return set_xla_metadata(early(*args), inlineable="xla_late")
+    def marked(*args: Any) -> _Stepped:
+        update, words = early(*args)
+        # This is `jax.Inline.XLA_LATE`, which means never before jax 0.12. It goes on
+        # the integers, as it has no derivative on jax 0.7.
+        return update, set_xla_metadata(words, inlineable="xla_late")
 
-        return lax.platform_dependent(*args, cpu=marked, default=early)
+    late = jax.jit(functools.partial(lax.platform_dependent, cpu=marked, default=early))
 
-    def call(*args: Any) -> _T:
-        size = jax.tree.leaves(args)[0].size
-        is_small = not export.is_symbolic_dim(size) and size <= _SMALL
-        return (late if is_small and users > _MANY else early)(*args)
+    def call(stored: Arrays, g: Array, *rest: Any) -> _Stepped:
+        is_small = not export.is_symbolic_dim(g.size) and g.size <= _SMALL
+        # On jax 0.12, XLA fails to partition a late call over an explicit mesh.
+        is_late = packed > _MANY and is_small and not is_split(g)
+        return (late if is_late else early)(stored, g, *rest)
 
     return call
+
+
+def is_split(x: ArrayLike | None) -> bool:
+    """Whether `x` is sharded on an explicit mesh."""
+    return x is not None and any(jax.typeof(x).sharding.spec)
 
 
 def opaque(x: _T) -> _T:

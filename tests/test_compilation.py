@@ -158,15 +158,23 @@ def test_a_pickled_optimizer_does_not_compile_again(compilations):
         assert not compilations
 
 
-@pytest.mark.parametrize(("rule", "fmt"), [("adamax", "8bit"), ("addsign", "full")])
+@pytest.mark.parametrize(("rule", "fmt"), [("adamax", "8bit"), ("addsign", "16bit")])
 def test_many_small_leaves_are_optimized_once_and_step_alike(rule, fmt):
     tx = make(rule, fmt)
     params = [normal(64, dtype="bfloat16", seed=i) for i in range(33)]
     args = params, tx.init(params), params
-    assert "inlineable" in lowered(stepper(tx), "cpu", *args)
+    assert re.search("call @.*inlineable", lowered(stepper(tx), "cpu", *args))
     many = jax.jit(stepper(tx))(*args)
     few = jax.jit(stepper(tx))(params[:2], tx.init(params[:2]), params[:2])
     assert_identical((many[0][:2], many[1][1][:2]), (few[0], few[1][1]))
+
+
+def test_many_small_leaves_have_a_derivative():
+    def moved(lr):
+        tx, params = make("addsign", "8bit", lr), [jnp.ones(4, "bfloat16")] * 33
+        return stepper(tx)(params, tx.init(params), params)[0][0].astype("f").sum()
+
+    assert jax.jit(jax.grad(moved))(0.1) == -8
 
 
 @every_paper

@@ -64,6 +64,7 @@ SETUPS |= {
     "reads_shape": lambda tx, p: once(tx, {"a": Shaped(p), "b": None})["a"].x,
     "containers": lambda tx, p: once(tx, FrozenDict(a=[Pair(p, ()), {1: None}])),
     "same_path_twice": lambda tx, p: once(tx, Twins(p, p)),
+    "many_leaves": lambda tx, p: once(tx, [p] * 33),
     "numpy": lambda tx, p: once(tx, np.asarray(p)),
     "remat": lambda tx, p: jax.checkpoint(lambda p: once(tx, p))(p),
     "pmap": lambda tx, p: jax.pmap(lambda p: once(tx, p))(p[None]),
@@ -92,6 +93,13 @@ def pinned_host(tx, p):
     jax.eval_shape(tx.init, on_host)
     state = jax.device_get(jax.jit(tx.init)(on_host))
     return stepper(tx)(p, state, p + 1)[0]
+
+
+@setup
+def all_on_the_host(tx, p):
+    args = p + 1, tx.init(p), p
+    host = p.sharding.with_memory_kind("pinned_host")
+    return jax.device_get(jax.jit(tx.update)(*jax.device_put(args, host))[0])
 
 
 @setup
@@ -164,6 +172,12 @@ def test_setup(name, rule, fmt, dtype):
     assert results
     for new in results:
         assert_allclose(wide(new).mean(), -0.1 * FIRST_STEP.get(rule, 1), 0.1)
+
+
+def test_children_that_share_a_key_keep_their_own_moments():
+    tx, params = make("addsign"), Twins(jnp.ones(1), -jnp.ones(1))
+    state = optax_sign.set_moments(tx.init(params), (1, params))
+    assert (state.mu, optax_sign.sign_agreement(params, state)) == (params, 1)
 
 
 @pytest.mark.parametrize("fmt", FORMATS)

@@ -141,6 +141,17 @@ def sums_from_a_python_zero(params, x, scan=lax.scan):
     return scan(layer, (x @ params["embed"], 0), params["blocks"])[0][1]
 
 
+def keeps_a_python_number_weak(params, x, scan=lax.scan):
+    def layer(carry, w):
+        return (carry[0] * w.astype("bfloat16") * carry[1], carry[1] / 2), None
+
+    return (
+        scan(layer, (x[0].astype("bfloat16"), 1.0), params["more"])[0][0]
+        .astype("f")
+        .sum()
+    )
+
+
 def scans_twice(params, x, scan=lax.scan):
     x, _ = scan(lambda x, g: (x * g, None), x, params["more"])
     return tied(params, x, scan)
@@ -165,6 +176,7 @@ def ignores_the_scan(params, x, scan=lax.scan):
         carries_integers_and_keys,
         outputs_per_layer,
         sums_from_a_python_zero,
+        keeps_a_python_number_weak,
         scans_twice,
         changes_one_stack,
         ignores_the_scan,
@@ -263,6 +275,16 @@ def test_bytes_per_parameter(dtype, max_norm, limit):
     assert used / sum(p.size for p in jax.tree.leaves(params)) <= limit
 
 
+def counts_in_a_ref(params, x, scan):
+    calls = jax.new_ref(jnp.zeros(()))
+
+    def layer(x, p):
+        calls[...] += 1
+        return block(x * calls[...], p)
+
+    return scan(layer, x, params["blocks"])[0].sum()
+
+
 def in_layer(params, x, scan):
     return scan(lambda x, p: (x + params["blocks"]["b"][0], None), x, params["blocks"])[
         0
@@ -277,6 +299,7 @@ def in_layer(params, x, scan):
             lambda p, x, scan: tied(p, x, scan) + p["blocks"]["w"].sum(),
             r"\['w'\] is also used outside",
         ),
+        (counts_in_a_ref, "closes over a ref"),
         (in_layer, r"\['b'\] is also used outside"),
         (lambda p, x, scan: tied(p, x, scan) + tied(p, x, scan), "scanned twice"),
         (
@@ -303,5 +326,7 @@ def test_bad_arguments():
     for tx in optax.adamw(0.1), optax.chain(optax.clip(1.0), scale_by_adamax()), None:
         with pytest.raises(TypeError, match="max_norm"):
             layerwise_step(tx, tied)
+    with pytest.raises(TypeError, match="direction"):
+        layerwise_step(scale_by_adamax(), tied)
     with pytest.raises(ValueError, match="max_norm"):
         layerwise_step(make("adamax"), tied, max_norm=0)

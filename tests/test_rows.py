@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax import export
 from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -202,3 +203,16 @@ def test_a_scalar_has_no_rows():
     tx = make("adamax")
     with pytest.raises(ValueError, match="no rows"):
         tx.update(1.0, tx.init(1.0), rows=0)
+
+
+def test_exports_with_symbolic_sizes():
+    def moved(table, ids):
+        tx = make("addsign", "8bit", 0.5)
+        return step(tx, table, tx.init(table), table[ids], ids)[0]
+
+    n, batch = export.symbolic_shape("n, batch")
+    specs = jax.ShapeDtypeStruct((n, 1), "f"), jax.ShapeDtypeStruct((batch,), "int32")
+    got = export.export(jax.jit(moved))(*specs).call(
+        np.ones((3, 1), "f"), np.int32([2, 0, -1])
+    )
+    assert_array_equal(got[:, 0], [0, 1, -1])

@@ -201,7 +201,23 @@ def test_in_float32_on_a_mesh(kind):
     assert not COLLECTIVE.search(step.as_text())
 
 
-def test_replicas_that_average_inside_in_float32_stay_equal():
+def test_shards_inside_in_float32_have_noise_of_their_own():
+    tx, params = (
+        optax_sign.in_float32(make("adamax", "full", 2**-9)),
+        np.ones((2, 4096), "bfloat16"),
+    )
+    step = jax.shard_map(
+        lambda p, g: stepper(tx)(p, tx.init(p), g)[0],
+        mesh=mesh_of(),
+        in_specs=P("x"),
+        out_specs=P("x"),
+    )
+    new = jax.jit(step)(params, abs(normal(2, 4096, dtype="bfloat16")))
+    assert abs(np.corrcoef(np.float64(new))[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize("check_vma", [False, True])
+def test_replicas_that_average_inside_in_float32_stay_equal(check_vma):
     average = optax.stateless(lambda g, _: jax.lax.pmean(g, "x"))
     tx = optax_sign.in_float32(optax.chain(average, make("adamax", "8bit", 1e-3)))
     params, grads = normal(512, dtype="bfloat16"), normal(2, 512, dtype="bfloat16")
@@ -209,13 +225,13 @@ def test_replicas_that_average_inside_in_float32_stay_equal():
     def local(g):
         return stepper(tx)(params, tx.init(params), g[0])[0][None]
 
-    specs = dict(in_specs=P("x"), out_specs=P("x"), check_vma=False)
+    specs = dict(in_specs=P("x"), out_specs=P("x"), check_vma=check_vma)
     assert_identical(*jax.jit(jax.shard_map(local, mesh=mesh_of(), **specs))(grads))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_many_small_leaves_on_a_mesh(kind):
-    tx, params = make("adamax", "8bit"), [PARAMS["both"]] * 33
+    tx, params = make("adamax", "8bit"), [PARAMS["both"][:2, :8]] * 33
     want = jax.jit(stepper(tx))(params, tx.init(params), params)
     with jax.set_mesh(mesh_of(kind)):
         params = jax.device_put(params, SPECS["both"])

@@ -32,7 +32,13 @@ def test_rows(kind, fmt, table, batch):
     want = run(tx, params, tx.init(params), g, ids)
     with jax.set_mesh(mesh_of(kind)):
         params = jax.device_put(params, table)
-        got = run(tx, params, tx.init(params), *jax.device_put((g, ids), batch))
+        got = run(
+            tx,
+            params,
+            tx.init(params),
+            jax.device_put(g, batch),
+            jax.device_put(ids, batch if fmt == "8bit" else P()),
+        )
     chex.assert_trees_all_close(*jax.device_get((got, want)), rtol=1e-6)
     assert_sharded_like(params, [got[0], *got[1]])
 
@@ -58,8 +64,21 @@ def test_layers(kind, max_norm):
     )
     run = jax.jit(layerwise_step(tx, loss, max_norm=max_norm))
     want = run(params, tx.init(params), x)
+    gain = P("y") if kind == AxisType.Auto else P()
     with jax.set_mesh(mesh_of(kind)):
-        params = jax.device_put(params, {"w": P(None, "x", "y"), "gain": P("y")})
+        params = jax.device_put(params, {"w": P(None, "x", "y"), "gain": gain})
         got = run(params, tx.init(params), jax.device_put(x, P("x")))
     chex.assert_trees_all_close(*jax.device_get((got[0], want[0])), atol=1e-6)
     assert_sharded_like(params, [got[0], *got[1]])
+
+
+def test_state_that_is_sharded_over_its_layers_is_refused():
+    def loss(w, scan):
+        return scan(lambda c, w: (c + w.sum(), None), 0.0, w)[0]
+
+    tx, w = make("adamax"), normal(2, 4)
+    with (
+        jax.set_mesh(mesh_of(AxisType.Explicit)),
+        pytest.raises(ValueError, match="another axis"),
+    ):
+        jax.jit(layerwise_step(tx, loss))(w, tx.init(jax.device_put(w, P("x"))))
