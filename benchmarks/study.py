@@ -36,16 +36,17 @@ class Entry(NamedTuple):
 class Protocol(NamedTuple):
     task: Callable[[], tasks.Task]
     unit: str
+    # Every optimizer has these. `shrink` is `rate * weight_decay * steps`, which means
+    # the same to all.
+    choices: dict[str, tuple[float, ...]]
     seeds: int = 5
-    # Weight decay, as `rate * weight_decay * steps`, which means the same to all.
-    shrink: tuple[float, ...] = (0, 1, 4)
     lower_rates: int = 1
     only: str = ""  # What an optimizer's name must start with.
 
 
-def sgd(rate: Any, weight_decay: Any) -> optax.GradientTransformation:
+def sgd(rate: Any, b1: Any, weight_decay: Any) -> optax.GradientTransformation:
     decay = optax.add_decayed_weights(weight_decay)
-    return optax.chain(optax.trace(0.9), decay, optax.scale_by_learning_rate(rate))
+    return optax.chain(optax.trace(b1), decay, optax.scale_by_learning_rate(rate))
 
 
 def adamax(rate: float, **options: Any) -> Entry:
@@ -60,7 +61,7 @@ SIGN_DECAYS, RATE_DECAYS = (
 )
 SIGN: dict[str, tuple[float, ...]] = {"sign_decay": (0, 1, 2, 3), "rate_decay": (0, 1)}
 ENTRIES = {
-    "SGD, momentum 0.9": Entry(sgd, 2**-2, {}),
+    "SGD with momentum": Entry(sgd, 2**-2, {}),
     "AdamW": Entry(optax.adamw, 2**-7, B2),
     "NAdamW": Entry(optax.nadamw, 2**-7, B2),
     "Lion": Entry(optax.lion, 2**-10, B2),
@@ -71,10 +72,11 @@ ENTRIES = {
     "AddSign": Entry(optax_sign.addsign, 2**-2, SIGN),
     "PowerSign": Entry(optax_sign.powersign, 2**-2, SIGN),
 }
+SHARED: dict[str, tuple[float, ...]] = {"shrink": (0, 1, 4), "b1": (0.9, 0.8, 0.95)}
 PROTOCOLS = {
-    "characters": Protocol(tasks.characters, "loss"),
-    "images": Protocol(tasks.images, "errors, %"),
-    "finetuning": Protocol(tasks.finetuning, "loss", 3, (0,), 32, "Ada"),
+    "characters": Protocol(tasks.characters, "loss", SHARED),
+    "images": Protocol(tasks.images, "errors, %", SHARED),
+    "finetuning": Protocol(tasks.finetuning, "loss", {"shrink": (0,)}, 3, 32, "Ada"),
 }
 
 
@@ -143,7 +145,7 @@ def tune(run: Run, rate: float, choices: dict[str, tuple[float, ...]]) -> Settin
 
 
 def describe(setting: Setting, steps: int) -> str:
-    words = [f"`b2={setting['b2']}`"] if "b2" in setting else []
+    words = [f"`{name}={setting[name]}`" for name in ("b1", "b2") if name in setting]
     if setting["shrink"]:
         words += [f"`weight_decay={setting['shrink'] / setting['rate'] / steps:.2g}`"]
     if setting.get("sign_decay"):
@@ -164,7 +166,7 @@ def compare(name: str, labels: list[str], length: float) -> dict[str, np.ndarray
             task, functools.partial(optimizer, entry, task.steps), entry.dtype
         )
         run = remembered(RUNS / f"{name}, {task.steps} steps" / label, run)
-        choices = entry.choices | {"shrink": protocol.shrink}
+        choices = entry.choices | protocol.choices
         setting = tune(run, entry.rate / protocol.lower_rates, choices)
         scores = np.array([run(seed, **setting)[1] for seed in range(protocol.seeds)])
         summary = f"{scores.mean():.3f} ± {scores.std(ddof=1):.3f}"

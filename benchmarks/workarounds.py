@@ -29,7 +29,7 @@ STEPS: list[tuple[dict[str, Any], str, str, str, trees.Shapes]] = [
     (
         dict(sign=jnp.sign, copysign_one=jnp.sign),
         "addsign",
-        "16bit",
+        "full",
         "float32",
         IN_CACHE,
     ),
