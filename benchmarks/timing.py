@@ -90,7 +90,8 @@ def copying(size: int = 2**26) -> tuple[Runner, int]:
 
 def in_own_process(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, with empty caches and a `peak_bytes` of its own."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    # A spawned process would inherit this one's peak.
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
         return pool.apply(fn, args)
 
 
