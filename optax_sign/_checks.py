@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import numbers
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -46,7 +47,10 @@ def enabled() -> bool:
     """
     try:
         chex.assert_scalar_positive(0)
-    except AssertionError:
+    except AssertionError as error:
+        # chex keeps the error in a frame that the error refers to. That cycle would
+        # hold every caller's arrays until the garbage collector next ran.
+        traceback.clear_frames(error.__traceback__)
         return True
     return False
 
