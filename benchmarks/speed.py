@@ -3,7 +3,7 @@
 A speed-up is the peer's median time over ours, from one interleaved run. The peer
 is `optax.adamax` or a plain jitted sign rule, with float32 weights. It runs twice,
 and its speed-up over itself shows the noise. --rules narrows the rules, and --trees
-the trees of `donated`.
+the trees of `donated` and `extras`.
 """
 
 import argparse
@@ -31,8 +31,8 @@ PEERS = ("peer", "peer again")
 SPEEDUPS = ["peer, ms", PEERS[1], *COLUMNS]
 
 
-def ours(rule: str, fmt: str) -> optax.GradientTransformation:
-    return getattr(optax_sign, rule)(1e-3, state_format=fmt)
+def ours(rule: str, fmt: str, **options: Any) -> optax.GradientTransformation:
+    return getattr(optax_sign, rule)(1e-3, state_format=fmt, **options)
 
 
 def race(
@@ -209,26 +209,25 @@ def flax() -> None:
     )
 
 
-def caution() -> None:
+def extras() -> None:
     def rows() -> Iterator[list[Any]]:
-        for name in ("GPT-2 small", "untuned", "small MLP"):
-            tree = timing.random_tree((trees.LARGE | trees.SMALL)[name])
-            row = [name]
-            for dtype, fmt in VARIANTS:
-                cast = optax.tree.cast(tree, dtype)
-                txs = {
-                    c: optax_sign.adamax(1e-3, caution=c, state_format=fmt)
-                    for c in (None, True)
-                }
-                seconds = timing.medians(
-                    {c: timing.optimizing(tx, cast) for c, tx in txs.items()}
-                )
-                row.append(f"{seconds[True] / seconds[None]:.2f}")
-            yield row
+        for name, (dtype, fmt) in itertools.product(names, variants):
+            tree = optax.tree.cast(timing.random_tree(TREES[name]), dtype)
+            tx = ours("adamax", fmt)
+            runners = (
+                timing.optimizing(tx, tree),
+                timing.optimizing(ours("adamax", fmt, caution=True), tree),
+                timing.optimizing(optax_sign.in_float32(tx), tree),
+                timing.optimizing(tx, tree, compiler_options=wide),
+            )
+            without, *seconds = timing.medians(dict(enumerate(runners))).values()
+            yield [name, dtype, fmt, *(f"{t / without:.2f}" for t in seconds)]
 
-    report.table(
-        "Donated step: time with caution, over time without", ["tree", *COLUMNS], rows()
-    )
+    names = [name for name in ("GPT-2 small", "untuned", "small MLP") if name in TREES]
+    variants = *VARIANTS[:3], VARIANTS[-1]
+    wide = {"xla_cpu_prefer_vector_width": 512}
+    header = "tree", "weights", "state", "caution", "in_float32", "512-bit vectors"
+    report.table("AdaMax's donated step: time with, over time without", header, rows())
 
 
 def compiling(variant: Any, leaves: int) -> tuple[float, int]:
@@ -265,7 +264,7 @@ if __name__ == "__main__":
         eager,
         flax,
         compilation,
-        caution,
+        extras,
         operators,
         pytorch,
     )

@@ -70,14 +70,15 @@ def stepper(tx: optax.GradientTransformation) -> Callable[[Any, Any], Any]:
 
 
 def optimizing(
-    tx: optax.GradientTransformation, grads: Any, interface: str = "donated"
+    tx: optax.GradientTransformation, grads: Any, interface: str = "donated", **jit: Any
 ) -> Runner:
     params = jax.tree.map(jnp.copy, grads)
     if interface == "eager":
         return looping(
             lambda c: tx.update(grads, c[1], params), (None, tx.init(params))
         )
-    step = jax.jit(stepper(tx), donate_argnums=0 if interface == "donated" else ())
+    donated = 0 if interface == "donated" else ()
+    step = jax.jit(stepper(tx), donate_argnums=donated, **jit)
     return looping(step, (params, tx.init(params)), grads)
 
 
