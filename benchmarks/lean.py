@@ -10,8 +10,8 @@ import optax
 import optax_sign
 from benchmarks import report, study, tasks
 
-SEEDS, STEPS = 3, 1500
-RATES = {"adamaxw": 2**-7, "addsign": 2**-2, "powersign": 2**-2}
+SEEDS = 3
+RATES = {"adamaxw": 2**-6, "addsign": 2**-2, "powersign": 2**-2}  # The study's best.
 # Whose it is, the rule, the weights' dtype and our options.
 RUNS: list[tuple[Any, str, str, dict[str, str]]] = [
     (optax, "adamaxw", "float32", {}),
@@ -27,12 +27,12 @@ RUNS: list[tuple[Any, str, str, dict[str, str]]] = [
 
 
 def rows() -> Iterator[list[str]]:
-    task = tasks.characters()._replace(steps=STEPS)
+    task = tasks.characters()
     for library, rule, dtype, options in RUNS:
         make = functools.partial(getattr(library, rule), **options)
         entry = study.Entry(make, RATES[rule], {}, dtype)
         run = tasks.runner(
-            task, functools.partial(study.optimizer, entry, STEPS), dtype
+            task, functools.partial(study.optimizer, entry, task.steps), dtype
         )
         losses = np.array(
             [run(seed, rate=entry.rate, shrink=0)[1] for seed in range(SEEDS)]
