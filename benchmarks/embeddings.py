@@ -85,7 +85,8 @@ def vectors() -> None:
     """Skip-gram with negative sampling. One table holds each word's two vectors."""
     corpus, rng = words(), np.random.default_rng(0)
     vocabulary = int(corpus.max()) + 1
-    places = rng.permutation(len(corpus) - 3)[: (STEPS + 40) * BATCH]
+    held_out, rest = np.split(rng.permutation(len(corpus) - 3), [40 * BATCH])
+    places = np.concatenate([np.resize(rest, STEPS * BATCH), held_out])
     near = corpus[places + rng.integers(1, 4, len(places))]
     contexts = np.column_stack([near, rng.choice(corpus, (len(places), NEGATIVES))])
     ids = np.column_stack([corpus[places], vocabulary + contexts]).reshape(
