@@ -226,9 +226,12 @@ def test_nnx():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     keys = jax.random.split(jax.random.key(0), 3)
     blocks = nnx.vmap(lambda key: nnx.Linear(8, 8, rngs=nnx.Rngs(key)))(keys)
-    graph, params = nnx.split(
-        nnx.Dict(blocks=blocks, head=nnx.Linear(8, 1, rngs=nnx.Rngs(1)))
-    )
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.blocks, self.head = blocks, nnx.Linear(8, 1, rngs=nnx.Rngs(1))
+
+    graph, params = nnx.split(Model())
 
     def loss(params, x, scan=lax.scan):
         model = nnx.merge(graph, params)
