@@ -182,12 +182,13 @@ def is_half(x: Any) -> bool:
 
 
 def sharded_like(target: Array, arrays: Any) -> Any:
+    """Fused into a loop, a reshard could change the last bit of a CPU's result."""
     sharding = jax.typeof(target).sharding
     return jax.tree.map(
         lambda x: (
             x
             if jax.typeof(x).sharding.spec == sharding.spec
-            else jax.sharding.reshard(x, sharding)
+            else _xla.opaque(jax.sharding.reshard(x, sharding))
         ),
         arrays,
     )

@@ -106,8 +106,8 @@ def per_shape(kernel: Callable[..., _Stepped], packed: int) -> Callable[..., _St
 
     def call(stored: Arrays, g: Array, *rest: Any) -> _Stepped:
         is_small = not export.is_symbolic_dim(g.size) and g.size <= _SMALL
-        # On jax 0.12, XLA fails to partition a late call over an explicit mesh.
-        is_late = packed > _MANY and is_small and not is_split(g)
+        # Over a mesh, XLA gathers a late call's arguments, or fails to partition it.
+        is_late = packed > _MANY and is_small and not _on_a_mesh(*stored, g)
         return (late if is_late else early)(stored, g, *rest)
 
     return call
@@ -164,8 +164,7 @@ def in_long_rows(
 ) -> Arrays:
     """`fn(old, g)`, which replaces `old`, reshaped if XLA would run it on scalars."""
     shape = _with_long_rows(g.shape)
-    on_a_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in (*old, g))
-    if shape == g.shape or on_a_mesh or fusing.value:
+    if shape == g.shape or _on_a_mesh(*old, g) or fusing.value:
         return fn(old, g)
 
     def on_cpu(old: Arrays, g: Array) -> Arrays:
@@ -195,6 +194,10 @@ def _with_long_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
         return *shape[: even[-1]], math.prod(shape[even[-1] :])
     rows = max(n for n in range(1, min(size // 512, 1024) + 1) if size % n == 0)
     return (rows, size // rows) if rows > 1 else shape
+
+
+def _on_a_mesh(*arrays: Array) -> bool:
+    return any(not jax.typeof(x).sharding.mesh.empty for x in arrays)
 
 
 def _true() -> Array:
