@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optax_sign import _checks, _rounding, _xla
-from optax_sign._step import Leaf, Step
+from optax_sign._step import Leaf, Step, is_split
 from optax_sign._storage import Frame
 from optax_sign._xla import Arrays
 
@@ -57,7 +57,7 @@ def _check(name: str, ids: Any, g: Any, table: Array) -> None:
 def _summed(ids: Array, g: Array, table: Array) -> tuple[Array, Array]:
     """Each id once, with the sum of its gradients. The rest point past the table."""
     ids, g = (
-        jax.sharding.reshard(x, _sharding(x, whole=True)) if _xla.is_split(x) else x
+        jax.sharding.reshard(x, _sharding(x, whole=True)) if is_split(x) else x
         for x in (ids, g)
     )
     ids = ids.reshape(-1).astype(ids.dtype if ids.dtype.itemsize >= 4 else jnp.int32)
@@ -76,6 +76,6 @@ def _summed(ids: Array, g: Array, table: Array) -> tuple[Array, Array]:
 def _sharding(x: Array, whole: bool = False) -> Any:
     """On an explicit mesh, that of `x` or one that splits nothing; otherwise None."""
     sharding = jax.typeof(x).sharding
-    if not _xla.is_split(x):
+    if not is_split(x):
         return None
     return sharding.update(spec=jax.P()) if whole else sharding

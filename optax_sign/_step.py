@@ -143,9 +143,7 @@ class Step:
         kernel = self.kernel(leaf, g)
         # On an explicit mesh the state may be split more finely than the rest, as in
         # ZeRO. The kernel then works on the state's shards.
-        target = next(
-            (x for x in (leaf.stored[0], g, leaf.p) if _xla.is_split(x)), None
-        )
+        target = next((x for x in (leaf.stored[0], g, leaf.p) if is_split(x)), None)
         if target is None:
             return kernel(leaf.stored, g, leaf.p, leaf.first)
         update, stored = kernel(
@@ -181,8 +179,16 @@ def is_half(x: Any) -> bool:
     return getattr(x, "dtype", None) in _checks.HALF
 
 
+def is_split(x: ArrayLike | None) -> bool:
+    """Whether `x` is sharded on an explicit mesh."""
+    return x is not None and any(jax.typeof(x).sharding.spec)
+
+
 def sharded_like(target: Array, arrays: Any) -> Any:
-    """Fused into a loop, a reshard could change the last bit of a CPU's result."""
+    """`arrays`, sharded as `target` is on an explicit mesh.
+
+    Each reshard is opaque: fused into a loop, it could change a CPU's last bit.
+    """
     sharding = jax.typeof(target).sharding
     return jax.tree.map(
         lambda x: (

@@ -113,11 +113,6 @@ def per_shape(kernel: Callable[..., _Stepped], packed: int) -> Callable[..., _St
     return call
 
 
-def is_split(x: ArrayLike | None) -> bool:
-    """Whether `x` is sharded on an explicit mesh."""
-    return x is not None and any(jax.typeof(x).sharding.spec)
-
-
 def opaque(x: _T) -> _T:
     """`x`, hidden from XLA's algebra."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
