@@ -45,7 +45,7 @@ STEPS: list[tuple[dict[str, Any], str, str, str, trees.Shapes]] = [
 ]
 COMPILATIONS: list[tuple[dict[str, Any], trees.Shapes]] = [
     (dict(precomputed=lambda scalars, _: scalars()), trees.gpt2()),
-    (dict(per_shape=lambda fn, _: jax.jit(fn)), trees.small_leaves(300)),
+    (dict(in_stacks=lambda calls: {}), trees.small_leaves(300)),
 ]
 
 

@@ -38,9 +38,16 @@ class Kernel(NamedTuple):
         same noise as it would within the whole.
         """
         advance = functools.partial(_by_coordinate, self._advance, first=first)
-        stored = _xla.in_long_rows(advance, stored, g)
-        # The update reads the moments as stored. To read them unrounded it would need
-        # the old state too, which a donated step could then not overwrite.
+        return self.finish(_xla.in_long_rows(advance, stored, g), g, p, first)
+
+    def finish(
+        self, stored: Arrays, g: Array, p: Array | None, first: ArrayLike
+    ) -> tuple[Array, Arrays]:
+        """The rest of `step`, once the new moments are `stored`.
+
+        To read them unrounded it would need the old state too, which a donated step
+        could then not overwrite.
+        """
         update = _by_coordinate(self._descend, stored, g, p)
         if self.weight_dither and p is not None and p.dtype in _checks.HALF:
             noise = self.weight_dither.noise(g, first)

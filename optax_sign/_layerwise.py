@@ -99,10 +99,10 @@ def layerwise_step(
             forward, jnp.float32(0), has_aux=True
         )
         tape.play(lambda: backward((jnp.ones_like(value), token)))
-        stored = [
-            tape.stored.get(i, leaf.stored) for i, leaf in enumerate(tape.step.leaves)
-        ]
-        return merged(tape.weights), tape.step.state(stored), result
+        weights, stored = {}, [leaf.stored for leaf in tape.step.leaves]
+        for i, new in tape.stepped.items():
+            weights[i], stored[i] = new
+        return merged(weights), tape.step.state(stored), result
 
     return step
 
@@ -130,8 +130,7 @@ class _Tape:
         self.measuring = max_norm is not None  # A first pass takes only the norm.
         self.squares: list[Array] = []
         self.clip: Array | None = None
-        self.weights: dict[int, Array] = {}
-        self.stored: dict[int, Any] = {}
+        self.stepped: dict[int, tuple[Array, Any]] = {}  # New weights, and their state.
 
     def watch(self, token: Array) -> dict[int, Array]:
         """The trained weights, whose gradients will go to `grads`."""
@@ -249,10 +248,9 @@ class _Tape:
             norm = jnp.sqrt(sum(self.squares, _squares(grads)))
             self.measuring, self.clip = False, jnp.minimum(1, self.max_norm / norm)
             backward()
-        for i in sorted(self.leaves.keys() - self.stacked):
-            leaf = self.leaves[i]
-            g = grads[i] if i in grads else jnp.zeros_like(leaf.p)
-            self.weights[i], self.stored[i] = self._apply(leaf, g)
+        rest = {i: leaf for i, leaf in self.leaves.items() if i not in self.stacked}
+        unused = {i: jnp.zeros_like(rest[i].p) for i in rest.keys() - grads.keys()}
+        self.stepped |= self._apply(rest, grads | unused)
 
     def _backward(
         self,
@@ -280,15 +278,14 @@ class _Tape:
             d_closed = jax.tree.map(jnp.add, d_closed, d_more)
             if self.measuring:
                 return (d_carry, d_closed, stacks), (d_others, _squares(grads))
+            parts = {}
             for i, (p, stored) in slices.items():
                 first = own[i].first + n.astype(jnp.uint32) * _rounding.uint32(p.size)
-                slices[i] = self._apply(
-                    own[i]._replace(p=p, stored=stored, first=first), grads[i]
-                )
+                parts[i] = own[i]._replace(p=p, stored=stored, first=first)
             stacks = jax.tree.map(
                 lambda x, new: lax.dynamic_update_index_in_dim(x, new, n, 0),
                 stacks,
-                slices,
+                self._apply(parts, grads),
             )
             return (d_carry, d_closed, stacks), (d_others, None)
 
@@ -301,16 +298,23 @@ class _Tape:
         if self.measuring:
             self.squares.append(squares.sum())
         else:
-            for i, new in stacks.items():
-                self.weights[i], self.stored[i] = new
+            self.stepped |= stacks
         return d_carry, d_others, d_closed
 
-    def _apply(self, leaf: Leaf, g: Array) -> tuple[Array, Any]:
-        if self.clip is not None:
-            wide = _checks.widest(g.dtype, self.clip.dtype)
-            g = (g.astype(wide) * self.clip.astype(wide)).astype(g.dtype)
-        update, stored = self.step.dense(leaf, g)
-        return optax.apply_updates(leaf.p, update), stored
+    def _apply(
+        self, leaves: dict[int, Leaf], grads: dict[int, Array]
+    ) -> dict[int, tuple[Array, Any]]:
+        pairs = {i: (leaf, self._clipped(grads[i])) for i, leaf in leaves.items()}
+        return {
+            i: (optax.apply_updates(leaves[i].p, update), stored)
+            for i, (update, stored) in self.step.dense(pairs).items()
+        }
+
+    def _clipped(self, g: Array) -> Array:
+        if self.clip is None:
+            return g
+        wide = _checks.widest(g.dtype, self.clip.dtype)
+        return (g.astype(wide) * self.clip.astype(wide)).astype(g.dtype)
 
 
 _NOT_AT_THE_TOP = (

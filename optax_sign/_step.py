@@ -1,6 +1,7 @@
 """One optimizer step over a tree: its shared scalars, and the kernel on each leaf."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from optax_sign._rounding import Dither
 from optax_sign._rules import Rule
 from optax_sign._storage import Format
 from optax_sign._xla import Arrays
+
+_Method = Callable[..., tuple[Array, Arrays]]
 
 
 class Plan(NamedTuple):
@@ -72,32 +75,33 @@ class Step:
         self.hyper32 = cast(self.hyper, jnp.float32)  # As the storage takes them.
         self.new_frame = self.format.next_frame(self.frame, self.hyper32)
         params = list(map(_trees.value, inputs.params))
-
-        def dithers_and_positions() -> Any:
-            streams = _rounding.STATE_STREAM, _rounding.WEIGHT_STREAM
-            firsts = [_rounding.first_position(i) for i in range(len(params))]
-            return [Dither.draw(count, s, inputs.seed) for s in streams], firsts
-
-        # The leaves that draw noise are the ones that are slow to compile.
-        noisy = len(params) if self.format.word else sum(map(is_half, params))
-        self._dithers, firsts = _xla.precomputed(dithers_and_positions, noisy)
+        streams = _rounding.STATE_STREAM, _rounding.WEIGHT_STREAM
+        self._dithers = _xla.precomputed(
+            lambda: [Dither.draw(count, s, inputs.seed) for s in streams],
+            sum(map(self._is_slow, params)),
+        )
         self._kernels: dict[Any, Any] = {}
         self.leaves = [
-            Leaf(name, stored, params[i], inputs.decays[i], firsts[i])
+            Leaf(name, stored, params[i], inputs.decays[i], _rounding.first_position(i))
             for i, (name, stored) in enumerate(_trees.stored(self.format, inputs.state))
         ]
 
-    def kernel(self, leaf: Leaf, g: Any) -> Callable[..., tuple[Array, Arrays]]:
-        """`Kernel.step` for a leaf and the dtype of its gradient.
+    def kernel(self, leaf: Leaf, g: Any, part: _Method = Kernel.step) -> _Method:
+        """A method of the kernel for a leaf and the dtype of its gradient, jitted.
 
         The first call for such a leaf works out the rule's scalars, for all to share.
         """
         dtype = _checks.widest(leaf.stored[0].dtype, g.dtype, jnp.float32)
         key = jnp.finfo(dtype).dtype, update_dtype(g, leaf.p), leaf.decays
         if key not in self._kernels:
-            packed = len(self.leaves) if self.format.word else 0
-            self._kernels[key] = _xla.per_shape(self._kernel(*key).step, packed)
-        return self._kernels[key]
+            kernel = self._kernel(*key)
+            self._kernels[key] = {
+                method: jax.jit(
+                    functools.partial(_on_the_states_shards, method, kernel)
+                )
+                for method in (Kernel.step, Kernel.finish)
+            }
+        return self._kernels[key][part]
 
     def _kernel(
         self, dtype: DTypeLike, update_dtype: DTypeLike, decays: bool
@@ -135,21 +139,37 @@ class Step:
                 "pass rounding='nearest' to the optimizer."
             )
 
-    def dense(self, leaf: Leaf, g: Array) -> tuple[Array, Arrays]:
-        """The update of a leaf, and what to store for it."""
-        self.check(leaf, g)
-        for field, x in zip(self.format.trees, leaf.stored, strict=True):
-            _checks.like(f"updates{leaf.name}", g, f"its parameter's state.{field}", x)
-        kernel = self.kernel(leaf, g)
-        # On an explicit mesh the state may be split more finely than the rest, as in
-        # ZeRO. The kernel then works on the state's shards.
-        target = next((x for x in (leaf.stored[0], g, leaf.p) if is_split(x)), None)
-        if target is None:
-            return kernel(leaf.stored, g, leaf.p, leaf.first)
-        update, stored = kernel(
-            *sharded_like(target, (leaf.stored, g, leaf.p)), leaf.first
-        )
-        return sharded_like(g if leaf.p is None else leaf.p, update), stored
+    def dense(
+        self, leaves: dict[int, tuple[Leaf, Array]]
+    ) -> dict[int, tuple[Array, Arrays]]:
+        """For each leaf and its gradient, the update and what to store."""
+        slow = {}
+        for i, (leaf, g) in leaves.items():
+            self.check(leaf, g)
+            for field, x in zip(self.format.trees, leaf.stored, strict=True):
+                like = f"its parameter's state.{field}"
+                _checks.like(f"updates{leaf.name}", g, like, x)
+            if self._is_slow(leaf.p):
+                args = leaf.stored, g, leaf.p, leaf.first
+                slow[i] = functools.partial(self.kernel(leaf, g), *args)
+        done = _xla.in_stacks(slow)
+        firsts = {i: leaf.first for i, (leaf, _) in leaves.items() if i not in done}
+        firsts = _xla.precomputed(firsts.copy, len(slow) - len(done))
+        for i, (leaf, g) in leaves.items():
+            if i not in done:
+                done[i] = self.kernel(leaf, g)(leaf.stored, g, leaf.p, firsts[i])
+            elif not self._lands(leaf.p):
+                # Off the stack, it fuses with the caller's sum to the same last bit.
+                finish = self.kernel(leaf, g, Kernel.finish)
+                done[i] = finish(done[i][1], g, leaf.p, leaf.first)
+        return done
+
+    def _lands(self, p: Any) -> bool:
+        return self.plan.stochastic and is_half(p)
+
+    def _is_slow(self, p: Any) -> bool:
+        """Whether the kernel rounds anything, which takes long to compile."""
+        return self.format.word is not None or self._lands(p)
 
     def idle(self, leaf: Leaf) -> tuple[Array | None, Arrays | None]:
         """Likewise without a gradient. `apply_updates` needs zeros, not None."""
@@ -168,6 +188,17 @@ class Step:
         """The new state, from what is to be stored for each leaf."""
         trees = _trees.unzip(self.format.trees, stored, _trees.structure(self.tree))
         return self.format.state(self.count, **trees, **self.new_frame)
+
+
+def _on_the_states_shards(
+    method: _Method, kernel: Kernel, stored: Arrays, g: Array, p: Any, first: ArrayLike
+) -> tuple[Array, Arrays]:
+    """On an explicit mesh the state may be split more finely, as in ZeRO."""
+    target = next(filter(is_split, (stored[0], g, p)), None)
+    if target is None:
+        return method(kernel, stored, g, p, first)
+    update, stored = method(kernel, *sharded_like(target, (stored, g, p)), first)
+    return sharded_like(g if p is None else p, update), stored
 
 
 def update_dtype(*arrays: Any) -> DTypeLike:

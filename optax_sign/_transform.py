@@ -106,15 +106,17 @@ def _update(
     inputs: Inputs, grads: optax.Updates, rows: Any
 ) -> tuple[optax.Updates, optax.OptState]:
     """Steps all leaves. The checks run while tracing, so a repeat costs nothing."""
-    step, results = Step(inputs), []
+    step, done, dense = Step(inputs), {}, {}
     grads = map(_trees.value, _trees.aligned("updates", grads, step.tree))
     rows = map(_trees.value, _trees.spread("rows", rows, step.tree))
-    for leaf, g, ids in zip(step.leaves, grads, rows, strict=True):
+    for i, (leaf, g, ids) in enumerate(zip(step.leaves, grads, rows, strict=True)):
         if _trees.is_absent(g):
-            results.append(step.idle(leaf))
+            done[i] = step.idle(leaf)
         elif ids is None:
-            results.append(step.dense(leaf, g))
+            dense[i] = leaf, g
         else:
-            results.append(_rows.step_rows(step, leaf, g, ids))
+            done[i] = _rows.step_rows(step, leaf, g, ids)
+    done |= step.dense(dense)
+    results = [done[i] for i in range(len(done))]
     updates = _trees.structure(step.tree).unflatten(update for update, _ in results)
     return updates, step.state([stored for _, stored in results])

@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike, DTypeLike
 
 Arrays = tuple[Array, ...]
-_Stepped = tuple[Array, Arrays]
 _T = TypeVar("_T")
+_Calls = dict[int, functools.partial[_T]]
 _MANY = 32  # Leaves. Fewer compile in a second or two, whatever we do.
-_SMALL = 2**12  # Elements.
+_STACK, _SMALL = 8, 2**12  # The fewest arrays in a stack, and the largest size.
 # True while gradients are computed on the fly, which a fence would make XLA store.
 fusing = jax.make_user_context(False)
 
@@ -87,30 +86,43 @@ def precomputed(scalars: Callable[[], _T], users: int) -> _T:
     return fenced(scalars) if users > _MANY else scalars()
 
 
-def per_shape(kernel: Callable[..., _Stepped], packed: int) -> Callable[..., _Stepped]:
-    """`jax.jit(kernel)`, also optimized once per shape for many small `packed` leaves.
+def in_stacks(calls: _Calls[_T]) -> dict[int, _T]:
+    """The results of the calls that can run as one: many, on small arrays of one type.
 
-    XLA pastes a function into each caller before it optimizes. Pasting it later is much
-    less work, but the update then takes a pass and a temporary of its own, so that is
-    for small leaves.
+    XLA would optimize the function anew for each call. A stack is a temporary, and has
+    one sharding, so this is for small arrays and a single device.
     """
-    early = jax.jit(kernel)
+    groups: dict[Any, _Calls[_T]] = {}
+    for i, call in calls.items():
+        arrays, tree = jax.tree.flatten(call.args)
+        groups.setdefault((call.func, tree, *map(jax.typeof, arrays)), {})[i] = call
+    results: dict[int, _T] = {}
+    for (_, _, *types), group in groups.items():
+        is_small = all(isinstance(x.size, int) and x.size <= _SMALL for x in types)
+        is_local = jax.device_count() == 1 and not _on_a_mesh(*types)
+        if len(group) >= _STACK and is_small and is_local:
+            results |= _as_one(group)
+    return results
 
-    def marked(*args: Any) -> _Stepped:
-        update, words = early(*args)
-        # This is `jax.Inline.XLA_LATE`, which means never before jax 0.12. It goes on
-        # the integers, as it has no derivative on jax 0.7.
-        return update, set_xla_metadata(words, inlineable="xla_late")
 
-    late = jax.jit(functools.partial(lax.platform_dependent, cpu=marked, default=early))
+def _as_one(calls: _Calls[_T]) -> dict[int, _T]:
+    def on_cpu() -> dict[int, _T]:
+        (fn,) = {call.func for call in calls.values()}
+        args = jax.tree.map(lambda *x: jnp.stack(x), *(c.args for c in calls.values()))
+        # Slices share their machine code only if XLA cannot read their indices.
+        indices = {i: np.uint32(n) for n, i in enumerate(calls)}
+        stacks, indices = fenced(lambda: (jax.vmap(fn)(*args), indices))
+        return {i: _pick(stacks, n) for i, n in indices.items()}
 
-    def call(stored: Arrays, g: Array, *rest: Any) -> _Stepped:
-        is_small = not export.is_symbolic_dim(g.size) and g.size <= _SMALL
-        # Over a mesh, XLA gathers a late call's arguments, or fails to partition it.
-        is_late = packed > _MANY and is_small and not _on_a_mesh(*stored, g)
-        return (late if is_late else early)(stored, g, *rest)
+    return lax.platform_dependent(
+        cpu=on_cpu, default=lambda: {i: call() for i, call in calls.items()}
+    )
 
-    return call
+
+@jax.jit
+def _pick(stacks: Any, n: Array) -> Any:
+    # `x[n]` would add steps for a negative index.
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, n, 0, False), stacks)
 
 
 def opaque(x: _T) -> _T:
@@ -159,7 +171,7 @@ def in_long_rows(
 ) -> Arrays:
     """`fn(old, g)`, which replaces `old`, reshaped if XLA would run it on scalars."""
     shape = _with_long_rows(g.shape)
-    if shape == g.shape or _on_a_mesh(*old, g) or fusing.value:
+    if shape == g.shape or _on_a_mesh(*map(jax.typeof, (*old, g))) or fusing.value:
         return fn(old, g)
 
     def on_cpu(old: Arrays, g: Array) -> Arrays:
@@ -191,8 +203,8 @@ def _with_long_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (rows, size // rows) if rows > 1 else shape
 
 
-def _on_a_mesh(*arrays: Array) -> bool:
-    return any(not jax.typeof(x).sharding.mesh.empty for x in arrays)
+def _on_a_mesh(*types: Any) -> bool:
+    return any(not x.sharding.mesh.empty for x in types)
 
 
 def _true() -> Array:

@@ -22,6 +22,7 @@ from tests.helpers import (
     make,
     normal,
     stepper,
+    train,
 )
 from tests.test_ops import arguments, call
 
@@ -158,20 +159,29 @@ def test_a_pickled_optimizer_does_not_compile_again(compilations):
         assert not compilations
 
 
-@pytest.mark.parametrize(("rule", "fmt"), [("adamax", "8bit"), ("addsign", "16bit")])
-def test_many_small_leaves_are_optimized_once_and_step_alike(rule, fmt):
-    tx = make(rule, fmt)
-    params = [normal(64, dtype="bfloat16", seed=i) for i in range(33)]
-    args = params, tx.init(params), params
-    assert re.search("call @.*inlineable", lowered(stepper(tx), "cpu", *args))
-    many = jax.jit(stepper(tx))(*args)
-    few = jax.jit(stepper(tx))(params[:2], tx.init(params[:2]), params[:2])
-    assert_identical((many[0][:2], many[1][1][:2]), (few[0], few[1][1]))
+@pytest.mark.parametrize(
+    ("rule", "fmt", "dtype"),
+    [
+        ("adamax", "8bit", "bfloat16"),
+        ("cautious", "16bit", "float32"),
+        ("addsign", "8bit", "float32"),
+        ("powersign", "full", "float16"),
+    ],
+)
+def test_many_small_leaves_step_in_stacks_to_the_same_bits(rule, fmt, dtype):
+    tx = make(rule, fmt, weight_decay=0.1, mask=[i % 2 for i in range(17)])
+    params = [normal(5, 13, dtype=dtype, seed=i) for i in range(17)]
+    grads = [normal(3, 5, 13, dtype=dtype, seed=17 + i) for i in range(17)]
+    with jax.set_mesh(one_device_mesh(AxisType.Auto)):
+        apart = train(tx, *jax.device_put((params, grads), PartitionSpec()))
+    assert_identical(train(tx, params, grads), apart)
+    text = lowered(stepper(tx), "cpu", params, tx.init(params), params)
+    assert "8x5x13" in text and "9x5x13" in text
 
 
 def test_many_small_leaves_have_a_derivative():
     def moved(lr):
-        tx, params = make("addsign", "8bit", lr), [jnp.ones(4, "bfloat16")] * 33
+        tx, params = make("addsign", "8bit", lr), [jnp.ones(4, "bfloat16")] * 8
         return stepper(tx)(params, tx.init(params), params)[0][0].astype("f").sum()
 
     assert jax.jit(jax.grad(moved))(0.1) == -8
@@ -202,4 +212,4 @@ def test_lowers_without_cpu_workarounds(rule, fmt, platform):
     text = lowered(both, platform, *args)
     assert "stablehlo.multiply" in text
     assert "optimization_barrier" not in text
-    assert "inlineable" not in text
+    assert "40x2x" not in text

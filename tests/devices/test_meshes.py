@@ -257,3 +257,13 @@ def test_a_mesh_that_only_jit_knows_gets_no_collective(fmt):
     )
     step = jax.jit(stepper(tx), in_shardings=shardings, out_shardings=shardings[:2])
     assert not COLLECTIVE.search(step.lower(*args).compile().as_text())
+
+
+def test_nor_do_its_small_leaves_of_one_shape():
+    tx, mesh = make("adamax", "8bit"), mesh_of()
+    params = [jax.ShapeDtypeStruct((4, 4), "bfloat16")] * 34
+    split = [NamedSharding(mesh, P(*axes)) for axes in ("xy", "yx")] * 17
+    whole, state = NamedSharding(mesh, P()), jax.eval_shape(tx.init, params)
+    shardings = split, type(state)(whole, split, whole, whole), split
+    step = jax.jit(stepper(tx), in_shardings=shardings, out_shardings=shardings[:2])
+    assert not COLLECTIVE.search(step.lower(params, state, params).compile().as_text())
