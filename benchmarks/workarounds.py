@@ -27,7 +27,7 @@ STEPS: list[tuple[dict[str, Any], str, str, str, trees.Shapes]] = [
         IN_CACHE,
     ),
     (
-        dict(sign=jnp.sign, copysign_one=jnp.sign),
+        dict(sign=jnp.sign, sign_times=lambda g, x: jnp.sign(g) * x),
         "addsign",
         "full",
         "float32",

@@ -60,10 +60,6 @@ def _sign_bit(x: Array, bits: int) -> Array:
     return (to_bits(x) & _SIGN) >> (32 - bits)
 
 
-def _with_sign(bits: Array, byte: Array) -> Array:
-    return from_bits(bits | ((byte << 24) & _SIGN))
-
-
 # AdaMax's v. The 16-bit code has float32's own exponent.
 PEAK_16 = Unsigned(bits=16, mantissa=8, origin=-127)
 PEAK_8 = Unsigned(bits=8, mantissa=2, origin=-36)
@@ -76,9 +72,9 @@ def encode_peak(layout: Unsigned, w: Array) -> Array:
     return code if layout == PEAK_16 else jnp.minimum(code, 2**layout.bits - 1)
 
 
-def decode_peak(layout: Unsigned, code: Array, scale: Array) -> Array:
-    unmoved = layout._replace(origin=-127).decode(code)
-    return unmoved * (scale * 2.0 ** (layout.origin + 127))
+def decode_peak(layout: Unsigned, code: Array) -> tuple[Array, float]:
+    """`w`, as two factors."""
+    return layout._replace(origin=-127).decode(code), 2.0 ** (layout.origin + 127)
 
 
 # A float16 of 256 * r, as r is often far below 1 and seldom above it.
@@ -115,7 +111,7 @@ def _encode_ratio_8(r: Array, noise: Noise) -> Array:
 def _decode_ratio_8(code: Array) -> Array:
     lifted = _RATIO_8.decode(code & 127)
     magnitude = jnp.where(lifted > _TOP_8, _NAN, to_bits(lifted - _LIFT_8))
-    return _with_sign(magnitude, code)
+    return from_bits(magnitude | ((code << 24) & _SIGN))
 
 
 def _encode_momentum_16(m: Array, noise: Noise) -> Array:
@@ -146,8 +142,11 @@ def _peek_momentum_8(code: Array) -> Array:
 
 
 def _decode_momentum_8(code: Array) -> Array:
-    value = _with_sign(to_bits(_MOMENTUM_8.decode(code & 127)), code)
-    return jnp.where(code & 126 == 0, _peek_momentum_8(code), value)
+    bare = _peek_momentum_8(code)
+    # A signed shift puts the magnitude in place and keeps the sign, in one step.
+    bits = lax.shift_right_arithmetic(to_bits(bare), np.uint32(2)) & (_SIGN | 127 << 22)
+    value = from_bits(bits + ((_MOMENTUM_8.origin + 127) << MANTISSA_BITS))
+    return jnp.where(code & 126 == 0, bare, value)
 
 
 RATIO_16 = Signed(_encode_ratio_16, _decode_ratio_16, _peek_ratio_16)

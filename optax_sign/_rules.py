@@ -20,9 +20,16 @@ class Moments(NamedTuple):
 
     m: Array
     v: Any = None
-    # What compact storage can read without decoding `m`, for a rule that needs no more.
+    # Quicker ways to what the methods return, where compact storage has them.
     stored_sign: Array | None = None
     stored_ratio: Array | None = None
+    stored_decay: Any = None  # A function of `b1` and `b2`.
+
+    def decayed(self, b1: Array, b2: Array) -> tuple[Array, Array]:
+        """`b1 * m` and `b2 * v`."""
+        if self.stored_decay is not None:
+            return self.stored_decay(b1, b2)
+        return b1 * self.m, b2 * self.v
 
     def sign(self) -> Array:
         """`sign(m)`."""
@@ -63,9 +70,8 @@ def adamax(
     size = scale if t is None else scale / bias_correction(b1, t)
 
     def accumulate(old: Moments, g: Array) -> Moments:
-        m = b1 * old.m + (1 - b1) * g
-        v = _xla.maximum(b2 * old.v, abs(g))
-        return Moments(m, v)
+        b1_m, b2_v = old.decayed(b1, b2)
+        return Moments(m=b1_m + (1 - b1) * g, v=_xla.maximum(b2_v, abs(g)))
 
     def update(new: Moments, g: Array) -> Array:
         if caution is None:
@@ -98,7 +104,7 @@ def momentum(b1: Array) -> Callable[[Moments, Array], Moments]:
 
 def agreement(new: Moments, g: Array) -> Array:
     """`s = sign(g) * sign(m)`, wherever `g` is not 0. The sign rules need no more."""
-    return _xla.copysign_one(g) * new.sign()
+    return _xla.sign_times(g, new.sign())
 
 
 def addsign_factor(

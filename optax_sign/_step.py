@@ -75,15 +75,20 @@ class Step:
         self.hyper32 = cast(self.hyper, jnp.float32)  # As the storage takes them.
         self.new_frame = self.format.next_frame(self.frame, self.hyper32)
         params = list(map(_trees.value, inputs.params))
-        streams = _rounding.STATE_STREAM, _rounding.WEIGHT_STREAM
-        self._dithers = _xla.precomputed(
-            lambda: [Dither.draw(count, s, inputs.seed) for s in streams],
-            sum(map(self._is_slow, params)),
-        )
+
+        def dithers_and_positions() -> Any:
+            streams = _rounding.STATE_STREAM, _rounding.WEIGHT_STREAM
+            firsts = [_rounding.first_position(i) for i in range(len(params))]
+            return [Dither.draw(count, s, inputs.seed) for s in streams], firsts
+
+        named = _trees.stored(self.format, inputs.state)
+        pairs = zip(named, params, strict=True)
+        noisy = [stored[0] for (_, stored), p in pairs if stored and self._rounds(p)]
+        self._dithers, firsts = _xla.precomputed(dithers_and_positions, noisy)
         self._kernels: dict[Any, Any] = {}
         self.leaves = [
-            Leaf(name, stored, params[i], inputs.decays[i], _rounding.first_position(i))
-            for i, (name, stored) in enumerate(_trees.stored(self.format, inputs.state))
+            Leaf(name, stored, params[i], inputs.decays[i], firsts[i])
+            for i, (name, stored) in enumerate(named)
         ]
 
     def kernel(self, leaf: Leaf, g: Any, part: _Method = Kernel.step) -> _Method:
@@ -143,33 +148,32 @@ class Step:
         self, leaves: dict[int, tuple[Leaf, Array]]
     ) -> dict[int, tuple[Array, Arrays]]:
         """For each leaf and its gradient, the update and what to store."""
-        slow = {}
+        calls = {}
         for i, (leaf, g) in leaves.items():
             self.check(leaf, g)
             for field, x in zip(self.format.trees, leaf.stored, strict=True):
                 like = f"its parameter's state.{field}"
                 _checks.like(f"updates{leaf.name}", g, like, x)
-            if self._is_slow(leaf.p):
-                args = leaf.stored, g, leaf.p, leaf.first
-                slow[i] = functools.partial(self.kernel(leaf, g), *args)
-        done = _xla.in_stacks(slow)
-        firsts = {i: leaf.first for i, (leaf, _) in leaves.items() if i not in done}
-        firsts = _xla.precomputed(firsts.copy, len(slow) - len(done))
+            args = leaf.stored, g, leaf.p, leaf.first
+            calls[i] = functools.partial(self.kernel(leaf, g), *args)
+        # A kernel that rounds is slow to compile.
+        done = _xla.in_stacks(
+            {i: calls[i] for i, (leaf, _) in leaves.items() if self._rounds(leaf.p)}
+        )
         for i, (leaf, g) in leaves.items():
             if i not in done:
-                done[i] = self.kernel(leaf, g)(leaf.stored, g, leaf.p, firsts[i])
-            elif not self._lands(leaf.p):
+                done[i] = calls[i]()
+            elif not self._rounds_weight(leaf.p):
                 # Off the stack, it fuses with the caller's sum to the same last bit.
                 finish = self.kernel(leaf, g, Kernel.finish)
                 done[i] = finish(done[i][1], g, leaf.p, leaf.first)
         return done
 
-    def _lands(self, p: Any) -> bool:
+    def _rounds_weight(self, p: Any) -> bool:
         return self.plan.stochastic and is_half(p)
 
-    def _is_slow(self, p: Any) -> bool:
-        """Whether the kernel rounds anything, which takes long to compile."""
-        return self.format.word is not None or self._lands(p)
+    def _rounds(self, p: Any) -> bool:
+        return self.format.word is not None or self._rounds_weight(p)
 
     def idle(self, leaf: Leaf) -> tuple[Array | None, Arrays | None]:
         """Likewise without a gradient. `apply_updates` needs zeros, not None."""

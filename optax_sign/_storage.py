@@ -140,9 +140,12 @@ class PackedAdamax(Format):
 
     def load(self, stored: Arrays, frame: Frame) -> Moments:
         word = stored[0].astype(jnp.uint32)
-        v = _codes.decode_peak(self.peak, word >> self.peak.bits, frame["nu_scale"])
-        m, r = self.ratio.decode(word) * (v + frame["mu_eps"]), self.ratio.peek(word)
-        return Moments(m, v, stored_sign=_xla.sign(r), stored_ratio=r)
+        w, unit = _codes.decode_peak(self.peak, word >> self.peak.bits)
+        scale, eps = unit * frame["nu_scale"], frame["mu_eps"]
+        decay = jax.tree_util.Partial(_decayed, self.ratio.decode(word), w, scale, eps)
+        r = self.ratio.peek(word)
+        m, v = decay(1, 1)
+        return Moments(m, v, _xla.sign(r), stored_ratio=r, stored_decay=decay)
 
     def store(self, moments: Moments, frame: Frame, noise: Noise) -> Arrays:
         m, v = _quantizable(moments.m), _quantizable(moments.v)
@@ -164,13 +167,20 @@ class PackedAdamax(Format):
         b2 = hyper["b2"]
 
         def faded(_: Array, stored: Arrays) -> Arrays:
-            m, v = self.load(stored, old)[:2]
-            return self.store(Moments(b2 * m, b2 * v), new, NEAREST)
+            moments = Moments(*self.load(stored, old).decayed(b2, b2))
+            return self.store(moments, new, NEAREST)
 
         scale = old["nu_scale"] * b2
         jumps = (scale < 1) | (scale >= 2) | (old["mu_eps"] != new["mu_eps"])
         # A loop of one turn or none works in place, where a branch might copy.
         return jax.lax.fori_loop(0, jumps.astype(jnp.int32), faded, stored)
+
+
+def _decayed(
+    r: Array, w: Array, scale: Array, eps: Array, b1: Array, b2: Array
+) -> tuple[Array, Array]:
+    """`b1 * m` and `b2 * v`. The scalars take the decay, which saves two products."""
+    return r * (w * (b1 * scale) + b1 * eps), w * (b2 * scale)
 
 
 def is_trained(stored: Arrays | None) -> TypeGuard[Arrays]:

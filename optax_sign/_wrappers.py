@@ -162,7 +162,7 @@ def _land(
             _rounding.Dither.draw(count, _rounding.CHAIN_STREAM, seed),
             [_rounding.first_position(i) for i, _ in half],
         ),
-        len(half),
+        [p for _, p, _ in half.values()],
     )
 
     def land(u: Array, p: Array, g: Array | None, first: Array) -> Array:

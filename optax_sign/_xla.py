@@ -6,7 +6,7 @@ shows the gain of those that save time, and tests fail without the others.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -18,7 +18,6 @@ from jax.typing import ArrayLike, DTypeLike
 Arrays = tuple[Array, ...]
 _T = TypeVar("_T")
 _Calls = dict[int, functools.partial[_T]]
-_MANY = 32  # Leaves. Fewer compile in a second or two, whatever we do.
 _STACK, _SMALL = 8, 2**12  # The fewest arrays in a stack, and the largest size.
 # True while gradients are computed on the fly, which a fence would make XLA store.
 fusing = jax.make_user_context(False)
@@ -34,17 +33,18 @@ def minimum(bound: ArrayLike, x: Array) -> Array:
     return jnp.where(x > bound, bound, x)
 
 
-def copysign_one(x: Array) -> Array:
-    """`jnp.copysign(1, x)` in one CPU instruction, from the bits of -0 and of 1."""
-    word = np.dtype(f"uint{8 * x.dtype.itemsize}")
-    sign_bit, one = np.array([-0.0, 1.0], x.dtype).view(word)
-    bits = lax.bitcast_convert_type(x, word)
-    return lax.bitcast_convert_type(bits & sign_bit | one, x.dtype)
-
-
 def sign(x: Array) -> Array:
     """`jnp.sign` in fewer CPU instructions. Zero and NaN are their own signs."""
-    return jnp.where(abs(x) > 0, copysign_one(x), lax.stop_gradient(x))
+    word = np.dtype(f"uint{8 * x.dtype.itemsize}")
+    sign_bit, one = np.array([-0.0, 1.0], x.dtype).view(word)
+    bits = lax.bitcast_convert_type(x, word) & sign_bit | one
+    unit = lax.bitcast_convert_type(bits, x.dtype)
+    return jnp.where(abs(x) > 0, unit, lax.stop_gradient(x))
+
+
+def sign_times(g: Array, x: Array) -> Array:
+    """`jnp.sign(g) * x`, likewise, but just `x` where `g` is 0 or NaN."""
+    return jnp.where(g < 0, -x, x)
 
 
 def tabulated(fn: Callable[[Any], Array]) -> Callable[[Array], Array]:
@@ -77,13 +77,15 @@ def zeros_like(x: Any, dtype: DTypeLike) -> Array:
     return jnp.zeros_like(x, dtype)
 
 
-def precomputed(scalars: Callable[[], _T], users: int) -> _T:
-    """`scalars()`, kept out of the loops of the leaves, if many of those use them.
+def precomputed(scalars: Callable[[], _T], users: Sequence[Array]) -> _T:
+    """`scalars()`, kept out of the loops over `users`, unless those are few and small.
 
-    XLA would paste the arithmetic, and any constant, into each loop. Kept out, the
-    leaves of one shape share their machine code.
+    XLA would redo the arithmetic for each row, and paste any constant into each loop.
+    Kept out, the leaves of one shape also share their machine code.
     """
-    return fenced(scalars) if users > _MANY else scalars()
+    size = sum(x.size for x in users)
+    is_brief = len(users) <= 32 and _at_most(2**20, size)
+    return scalars() if is_brief else fenced(scalars)
 
 
 def in_stacks(calls: _Calls[_T]) -> dict[int, _T]:
@@ -97,9 +99,10 @@ def in_stacks(calls: _Calls[_T]) -> dict[int, _T]:
         arrays, tree = jax.tree.flatten(call.args)
         groups.setdefault((call.func, tree, *map(jax.typeof, arrays)), {})[i] = call
     results: dict[int, _T] = {}
-    for (_, _, *types), group in groups.items():
-        is_small = all(isinstance(x.size, int) and x.size <= _SMALL for x in types)
-        is_local = jax.device_count() == 1 and not _on_a_mesh(*types)
+    for group in groups.values():
+        arrays = jax.tree.leaves(next(iter(group.values())).args)
+        is_small = all(_at_most(_SMALL, x.size) for x in arrays)
+        is_local = jax.device_count() == 1 and not _on_a_mesh(*arrays)
         if len(group) >= _STACK and is_small and is_local:
             results |= _as_one(group)
     return results
@@ -171,7 +174,7 @@ def in_long_rows(
 ) -> Arrays:
     """`fn(old, g)`, which replaces `old`, reshaped if XLA would run it on scalars."""
     shape = _with_long_rows(g.shape)
-    if shape == g.shape or _on_a_mesh(*map(jax.typeof, (*old, g))) or fusing.value:
+    if shape == g.shape or _on_a_mesh(*old, g) or fusing.value:
         return fn(old, g)
 
     def on_cpu(old: Arrays, g: Array) -> Arrays:
@@ -203,8 +206,12 @@ def _with_long_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (rows, size // rows) if rows > 1 else shape
 
 
-def _on_a_mesh(*types: Any) -> bool:
-    return any(not x.sharding.mesh.empty for x in types)
+def _at_most(bound: int, size: Any) -> bool:
+    return not export.is_symbolic_dim(size) and size <= bound
+
+
+def _on_a_mesh(*arrays: Array) -> bool:
+    return any(not jax.typeof(x).sharding.mesh.empty for x in arrays)
 
 
 def _true() -> Array:
