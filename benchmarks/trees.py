@@ -45,11 +45,12 @@ LARGE: dict[str, Shapes] = {
     # The layout of PyTorch and Equinox, (out, in, height, width).
     "ResNet-50, OIHW": [s[::-1] for s in resnet50()],
     "odd shapes": [(300_007, 72), (8, 1237, 611), (1409, 5, 173), (999_983,)] * 2,
-    # No code was tuned on this one: attention heads, experts and 1-D convolutions.
+    # No code was tuned on this one: grouped attention, gated MLPs, patches, adapters.
     "untuned": [
-        (32_003, 576),
-        *[(576, 9, 64), (9, 64, 576), (4, 576, 1531), (4, 1531, 576)] * 4,
-        *[(31, 1, 576), (576,)] * 4,
+        (49_152, 320),
+        (14, 14, 3, 960),
+        *[(960, 15, 64), (960, 2, 5, 64), (2, 960, 2560), (2560, 960)] * 3,
+        *[(960, 24), (24, 2560), (197, 197), (960,), (15,)] * 3,
     ],
 }
 SMALL: dict[str, Shapes] = {

@@ -5,7 +5,6 @@ Those that save memory or keep a sharding are not here: the tests fail without t
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 from unittest import mock
 
 import jax
@@ -17,42 +16,35 @@ from benchmarks.speed import ours
 from optax_sign import _xla
 
 IN_CACHE, OIHW = [(256, 1024)], [(256, 256, 3, 3)]
-# The plain forms, and a rule, format, dtype and tree on which they are slow.
-STEPS: list[tuple[dict[str, Any], str, str, str, trees.Shapes]] = [
-    (
-        dict(maximum=jnp.maximum, minimum=jnp.minimum),
-        "adamax",
-        "16bit",
-        "float32",
-        IN_CACHE,
-    ),
-    (
-        dict(sign=jnp.sign, sign_times=lambda g, x: jnp.sign(g) * x),
-        "addsign",
-        "full",
-        "float32",
-        IN_CACHE,
-    ),
-    (dict(tabulated=lambda fn: fn), "powersign", "full", "float32", IN_CACHE),
-    (
-        dict(cast_where=lambda c, a, b, dtype: jnp.where(c, a, b).astype(dtype)),
-        "addsign",
-        "full",
-        "bfloat16",
-        IN_CACHE,
-    ),
-    (dict(in_long_rows=lambda fn, *args: fn(*args)), "adamax", "8bit", "float32", OIHW),
+PLAIN = dict(
+    maximum=jnp.maximum,
+    minimum=jnp.minimum,
+    sign=jnp.sign,
+    sign_times=lambda g, x: jnp.sign(g) * x,
+    tabulated=lambda fn: fn,
+    cast_where=lambda c, a, b, dtype: jnp.where(c, a, b).astype(dtype),
+    _as_floats=_xla._as_integers,
+    in_long_rows=lambda fn, *args: fn(*args),
+    precomputed=lambda scalars, _: scalars(),
+    in_stacks=lambda calls: {},
+)
+# Workarounds, and a rule, format, dtype and tree on which their plain forms are slow.
+STEPS = [
+    ("maximum, minimum", "adamax", "16bit", "float32", IN_CACHE),
+    ("sign, sign_times", "addsign", "full", "float32", IN_CACHE),
+    ("tabulated", "powersign", "full", "float32", IN_CACHE),
+    ("cast_where", "addsign", "full", "bfloat16", IN_CACHE),
+    ("_as_floats", "addsign", "full", "bfloat16", OIHW),
+    ("in_long_rows", "adamax", "8bit", "float32", OIHW),
 ]
-COMPILATIONS: list[tuple[dict[str, Any], trees.Shapes]] = [
-    (dict(precomputed=lambda scalars, _: scalars()), trees.gpt2()),
-    (dict(in_stacks=lambda calls: {}), trees.small_leaves(300)),
-]
+COMPILATIONS = [("precomputed", trees.gpt2()), ("in_stacks", trees.small_leaves(300))]
 
 
 @contextlib.contextmanager
-def patched(plain: dict[str, Any] | None) -> Iterator[None]:
+def patched(names: str) -> Iterator[None]:
     jax.clear_caches()
-    with mock.patch.dict(vars(_xla), plain or {}):
+    plain = {name: PLAIN[name] for name in names.split(", ") if name}
+    with mock.patch.dict(vars(_xla), plain):
         yield
 
 
@@ -60,7 +52,7 @@ def rows() -> Iterator[list[str]]:
     for plain, rule, fmt, dtype, shapes in STEPS:
         tx, runners = ours(rule, fmt), {}
         tree = optax.tree.cast(timing.random_tree(shapes), dtype)
-        for key, forms in enumerate((None, plain)):
+        for key, forms in enumerate(("", plain)):
             with patched(forms):
                 step = timing.compiled_step(tx, shapes, dtype)[0]
             runners[key] = timing.looping(
@@ -68,18 +60,18 @@ def rows() -> Iterator[list[str]]:
             )
         seconds = timing.medians(runners)
         yield [
-            ", ".join(plain),
+            plain,
             f"{rule}, {fmt}, {dtype}",
             f"{seconds[1] / seconds[0]:.2f}",
         ]
     for plain, shapes in COMPILATIONS:
         times = []
-        for forms in (None, plain):
+        for forms in ("", plain):
             with patched(forms):
                 times.append(
                     timing.compiled_step(ours("adamax", "8bit"), shapes, "bfloat16")[1]
                 )
-        yield [*plain, f"compiling {len(shapes)} leaves", f"{times[1] / times[0]:.2f}"]
+        yield [plain, f"compiling {len(shapes)} leaves", f"{times[1] / times[0]:.2f}"]
 
 
 if __name__ == "__main__":

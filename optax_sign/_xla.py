@@ -64,9 +64,19 @@ def cast_where(
     """
     if dtype != jnp.bfloat16:
         return jnp.where(condition, finite, other).astype(dtype)
-    a, b = (lax.bitcast_convert_type(x, jnp.uint32) for x in (finite, other))
-    bits = jnp.where(condition, a + 0x8000, b) >> 16
-    return lax.bitcast_convert_type(bits.astype(jnp.uint16), dtype)
+    is_slow = _with_long_rows(finite.shape) != finite.shape
+    bits = (_as_floats if is_slow else _as_integers)(condition, finite, other)
+    return (bits >> 16).astype(jnp.uint16).view(dtype)
+
+
+def _as_integers(condition: Array, finite: Array, other: Array) -> Array:
+    return jnp.where(condition, finite.view("uint32") + 0x8000, other.view("uint32"))
+
+
+def _as_floats(condition: Array, finite: Array, other: Array) -> Array:
+    """The same bits. Code without vectors pays for each move to an integer register."""
+    half = (finite * 2.0**-8).view("uint32") & np.uint32(0xFF800000)
+    return jnp.where(condition, finite + half.view("float32"), other).view("uint32")
 
 
 def zeros_like(x: Any, dtype: DTypeLike) -> Array:

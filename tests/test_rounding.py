@@ -163,6 +163,16 @@ def test_a_bfloat16_update_is_rounded_to_nearest():
     assert_allclose(got.mean(), 1 + 2**-12, atol=2e-5)
 
 
+def test_a_shape_without_vectors_rounds_alike():
+    params, updates = normal(2, 2048, 9, dtype="bfloat16")
+    updates[0, :3] = np.array([0x7FFF, 0xFFFF, 0x7F80], np.uint16).view(updates.dtype)
+    got = rounded(params, updates)
+    assert_array_equal(
+        wide(got).flat, wide(rounded(params.ravel(), updates.ravel()))[0]
+    )
+    assert_array_equal(wide(got[0, 0, :3]), [np.nan, np.nan, np.inf])
+
+
 SETUPS = {
     "bare": lambda **kwargs: make("adamax", "full", 1e-3, **kwargs),
     "wrapped": lambda **kwargs: optax_sign.in_float32(
