@@ -140,7 +140,7 @@ def _set(state: Any, moments: Moments) -> Any:
     fmt = _storage.BY_STATE[type(state)]
     given = {field: _trees.named(getattr(moments, field)) for field in fmt.moments}
     new = [
-        _rules.Moments(
+        _rules.LeafMoments(
             *(_checked(k, name, given[k].get(name), stored[0]) for k in given)
         )
         if _storage.is_trained(stored)
@@ -163,7 +163,7 @@ def _checked(field: str, name: str, x: Any, stored: Array) -> Array:
 
 
 @jax.jit
-def _encode(state: Any, count: Array, new: list[_rules.Moments | None]) -> Any:
+def _encode(state: Any, count: Array, new: list[_rules.LeafMoments | None]) -> Any:
     fmt = _storage.BY_STATE[type(state)]
     frame, rows = _trees.scalars(fmt, state)[1], []
     for (_, old), moments in zip(_trees.stored(fmt, state), new, strict=True):

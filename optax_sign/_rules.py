@@ -15,7 +15,7 @@ from jax import Array
 from optax_sign import _xla
 
 
-class Moments(NamedTuple):
+class LeafMoments(NamedTuple):
     """One array's momentum `m` and peak `v`. Those of one momentum have no `v`."""
 
     m: Array
@@ -48,8 +48,8 @@ class Moments(NamedTuple):
 class Formula(NamedTuple):
     """The two halves of a step. The new moments are stored in between."""
 
-    accumulate: Callable[[Moments, Array], Moments]  # From the old moments and `g`.
-    update: Callable[[Moments, Array], Array]  # From the new moments and `g`.
+    accumulate: Callable[[LeafMoments, Array], LeafMoments]  # From the old, and `g`.
+    update: Callable[[LeafMoments, Array], Array]  # From the new, and `g`.
 
 
 Rule = Callable[..., Formula]
@@ -69,11 +69,11 @@ def adamax(
     """
     size = scale if t is None else scale / bias_correction(b1, t)
 
-    def accumulate(old: Moments, g: Array) -> Moments:
+    def accumulate(old: LeafMoments, g: Array) -> LeafMoments:
         b1_m, b2_v = old.decayed(b1, b2)
-        return Moments(m=b1_m + (1 - b1) * g, v=_xla.maximum(b2_v, abs(g)))
+        return LeafMoments(m=b1_m + (1 - b1) * g, v=_xla.maximum(b2_v, abs(g)))
 
-    def update(new: Moments, g: Array) -> Array:
+    def update(new: LeafMoments, g: Array) -> Array:
         if caution is None:
             return size * new.ratio(eps)
         s = jnp.where(g == 0, 0, agreement(new, g))
@@ -98,11 +98,11 @@ def powersign(
     return Formula(momentum(b1), lambda new, g: factor(agreement(new, g)) * g)
 
 
-def momentum(b1: Array) -> Callable[[Moments, Array], Moments]:
-    return lambda old, g: Moments(b1 * old.m + (1 - b1) * g)
+def momentum(b1: Array) -> Callable[[LeafMoments, Array], LeafMoments]:
+    return lambda old, g: LeafMoments(b1 * old.m + (1 - b1) * g)
 
 
-def agreement(new: Moments, g: Array) -> Array:
+def agreement(new: LeafMoments, g: Array) -> Array:
     """`s = sign(g) * sign(m)`, wherever `g` is not 0. The sign rules need no more."""
     return _xla.sign_times(g, new.sign())
 

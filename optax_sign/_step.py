@@ -62,11 +62,8 @@ class Step:
     """Made while tracing. It hands out `leaves`, steps each, and gathers the state."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self.plan, self.format, self.hyper = (
-            inputs.plan,
-            inputs.plan.format,
-            inputs.hyper,
-        )
+        self.plan, self.hyper = inputs.plan, inputs.hyper
+        self.format = inputs.plan.format
         for name, value in self.hyper.items():
             _checks.scalar(name, value)
         self.tree = _trees.first_tree(self.format, inputs.state)

@@ -13,7 +13,7 @@ from jax import Array
 
 from optax_sign import _checks, _codes, _xla
 from optax_sign._rounding import NEAREST, Noise, from_bits, round_mantissa, to_bits
-from optax_sign._rules import Moments
+from optax_sign._rules import LeafMoments
 from optax_sign._xla import Arrays
 
 # The state's scalars that all leaves share, and that give their words a meaning.
@@ -90,10 +90,10 @@ class Format:
         """The frame one step after `frame`, or the first one."""
         return {}
 
-    def load(self, stored: Arrays, frame: Frame) -> Moments:
-        return Moments(*stored)
+    def load(self, stored: Arrays, frame: Frame) -> LeafMoments:
+        return LeafMoments(*stored)
 
-    def store(self, moments: Moments, frame: Frame, noise: Noise) -> Arrays:
+    def store(self, moments: LeafMoments, frame: Frame, noise: Noise) -> Arrays:
         return tuple(x for x in (moments.m, moments.v) if x is not None)
 
     def idle(
@@ -109,12 +109,12 @@ class PackedMomentum(Format):
 
     code: _codes.Signed
 
-    def load(self, stored: Arrays, frame: Frame) -> Moments:
+    def load(self, stored: Arrays, frame: Frame) -> LeafMoments:
         word = stored[0].astype(jnp.uint32)
         sign = _xla.sign(self.code.peek(word))
-        return Moments(self.code.decode(word), stored_sign=sign)
+        return LeafMoments(self.code.decode(word), stored_sign=sign)
 
-    def store(self, moments: Moments, frame: Frame, noise: Noise) -> Arrays:
+    def store(self, moments: LeafMoments, frame: Frame, noise: Noise) -> Arrays:
         return (self.code.encode(_quantizable(moments.m), noise),)
 
 
@@ -138,21 +138,21 @@ class PackedAdamax(Format):
         # A copy, or a donated state would share a buffer with an injected eps.
         return {"nu_scale": scale, "mu_eps": jnp.copy(hyper["eps"])}
 
-    def load(self, stored: Arrays, frame: Frame) -> Moments:
+    def load(self, stored: Arrays, frame: Frame) -> LeafMoments:
         word = stored[0].astype(jnp.uint32)
         w, unit = _codes.decode_peak(self.peak, word >> self.peak.bits)
         scale, eps = unit * frame["nu_scale"], frame["mu_eps"]
         decay = jax.tree_util.Partial(_decayed, self.ratio.decode(word), w, scale, eps)
         r = self.ratio.peek(word)
         m, v = decay(1, 1)
-        return Moments(m, v, _xla.sign(r), stored_ratio=r, stored_decay=decay)
+        return LeafMoments(m, v, _xla.sign(r), stored_ratio=r, stored_decay=decay)
 
-    def store(self, moments: Moments, frame: Frame, noise: Noise) -> Arrays:
+    def store(self, moments: LeafMoments, frame: Frame, noise: Noise) -> Arrays:
         m, v = _quantizable(moments.m), _quantizable(moments.v)
         w = round_mantissa(v * (1 / frame["nu_scale"]), self.peak.mantissa, NEAREST)
         # Dividing by v as rounded lets `load` recover m; dividing by it before it
         # saturates keeps the step bounded outside the code's range.
-        r = Moments(m, w * frame["nu_scale"]).ratio(frame["mu_eps"])
+        r = LeafMoments(m, w * frame["nu_scale"]).ratio(frame["mu_eps"])
         high = _codes.encode_peak(self.peak, w).astype(self.word) << self.peak.bits
         return (high | self.ratio.encode(r, noise).astype(self.word),)
 
@@ -167,7 +167,7 @@ class PackedAdamax(Format):
         b2 = hyper["b2"]
 
         def faded(_: Array, stored: Arrays) -> Arrays:
-            moments = Moments(*self.load(stored, old).decayed(b2, b2))
+            moments = LeafMoments(*self.load(stored, old).decayed(b2, b2))
             return self.store(moments, new, NEAREST)
 
         scale = old["nu_scale"] * b2
