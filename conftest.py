@@ -1,5 +1,7 @@
 """Settings for the tests and the doctests."""
 
+import gc
+
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,14 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
+# JAX's caches hold millions of objects, which Python would otherwise keep scanning.
+gc.set_threshold(200_000, 50, 1000)
+
+
+def pytest_configure(config):
+    """Compiling takes most of the time, so workers and runs share XLA's programs."""
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True, scope="session")
