@@ -10,7 +10,7 @@ import pytest
 
 import optax_sign
 
-# Most users have one device, and so have these tests. test_devices.py starts the rest.
+# Most users have one device, and so have these tests. tests/devices needs eight.
 collect_ignore = ["tests/devices"]
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
