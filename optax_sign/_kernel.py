@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _rounding, _xla
+from optax_sign import _rounding, _xla
 from optax_sign._rounding import Dither
 from optax_sign._rules import Formula
 from optax_sign._storage import Format, Frame
@@ -49,7 +49,7 @@ class Kernel(NamedTuple):
         could then not overwrite.
         """
         update = _by_coordinate(self._descend, stored, g, p)
-        if self.weight_dither and p is not None and p.dtype in _checks.HALF:
+        if self.weight_dither and p is not None:
             noise = self.weight_dither.noise(g, first)
             return _rounding.land(self.update_dtype, update, p, noise), stored
         return update.astype(self.update_dtype), stored

@@ -94,7 +94,8 @@ class Step:
         The first call for such a leaf works out the rule's scalars, for all to share.
         """
         dtype = _checks.widest(leaf.stored[0].dtype, g.dtype, jnp.float32)
-        key = jnp.finfo(dtype).dtype, update_dtype(g, leaf.p), leaf.decays
+        dtypes = jnp.finfo(dtype).dtype, update_dtype(g, leaf.p)
+        key = *dtypes, leaf.decays, self._rounds_weight(leaf.p)
         if key not in self._kernels:
             kernel = self._kernel(*key)
             self._kernels[key] = {
@@ -106,7 +107,11 @@ class Step:
         return self._kernels[key][part]
 
     def _kernel(
-        self, dtype: DTypeLike, update_dtype: DTypeLike, decays: bool
+        self,
+        dtype: DTypeLike,
+        update_dtype: DTypeLike,
+        decays: bool,
+        rounds_weight: bool,
     ) -> Kernel:
         h = cast(self.hyper, dtype)
         scale = -h.pop("learning_rate") if "learning_rate" in h else jnp.ones((), dtype)
@@ -121,7 +126,7 @@ class Step:
             self.new_frame,
             scale * weight_decay if decays else None,
             state_dither if self.format.word else None,
-            weight_dither if self.plan.stochastic else None,
+            weight_dither if rounds_weight else None,
         )
 
     def check(self, leaf: Leaf, g: Any) -> None:
