@@ -47,7 +47,7 @@ def train(
     model, rng = Classifier(), np.random.default_rng(0)
     params = model.init(jax.random.key(0), x[:1])
     state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
-    for step in (progress := trange(STEPS, desc=name)):
+    for step in (progress := trange(STEPS, desc=name, disable=None)):
         batch = rng.integers(len(x), size=BATCH)
         state, loss = train_step(state, x[batch], y[batch])
         if step % 100 == 0:

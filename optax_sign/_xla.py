@@ -7,7 +7,7 @@ shows the gain of those that save time, and tests fail without the others.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,7 @@ from jax import Array, export, lax
 from jax.typing import ArrayLike, DTypeLike
 
 Arrays = tuple[Array, ...]
-_T = TypeVar("_T")
-_Calls = dict[int, functools.partial[_T]]
+type _Calls[T] = dict[int, functools.partial[T]]
 _STACK, _SMALL = 8, 2**12  # The fewest arrays in a stack, and the largest size.
 # True while gradients are computed on the fly, which a fence would make XLA store.
 fusing = jax.make_user_context(False)
@@ -87,7 +86,7 @@ def zeros_like(x: Any, dtype: DTypeLike) -> Array:
     return jnp.zeros_like(x, dtype)
 
 
-def precomputed(scalars: Callable[[], _T], users: Sequence[Array]) -> _T:
+def precomputed[T](scalars: Callable[[], T], users: Sequence[Array]) -> T:
     """`scalars()`, kept out of the loops over `users`, unless those are few and small.
 
     XLA would redo the arithmetic for each row, and paste any constant into each loop.
@@ -98,17 +97,17 @@ def precomputed(scalars: Callable[[], _T], users: Sequence[Array]) -> _T:
     return scalars() if is_brief else fenced(scalars)
 
 
-def in_stacks(calls: _Calls[_T]) -> dict[int, _T]:
+def in_stacks[T](calls: _Calls[T]) -> dict[int, T]:
     """The results of the calls that can run as one: many, on small arrays of one type.
 
     XLA would optimize the function anew for each call. A stack is a temporary, and has
     one sharding, so this is for small arrays and a single device.
     """
-    groups: dict[Any, _Calls[_T]] = {}
+    groups: dict[Any, _Calls[T]] = {}
     for i, call in calls.items():
         arrays, tree = jax.tree.flatten(call.args)
         groups.setdefault((call.func, tree, *map(jax.typeof, arrays)), {})[i] = call
-    results: dict[int, _T] = {}
+    results: dict[int, T] = {}
     for group in groups.values():
         arrays = jax.tree.leaves(next(iter(group.values())).args)
         is_small = all(_at_most(_SMALL, x.size) for x in arrays)
@@ -118,8 +117,8 @@ def in_stacks(calls: _Calls[_T]) -> dict[int, _T]:
     return results
 
 
-def _as_one(calls: _Calls[_T]) -> dict[int, _T]:
-    def on_cpu() -> dict[int, _T]:
+def _as_one[T](calls: _Calls[T]) -> dict[int, T]:
+    def on_cpu() -> dict[int, T]:
         (fn,) = {call.func for call in calls.values()}
         args = jax.tree.map(lambda *x: jnp.stack(x), *(c.args for c in calls.values()))
         # Slices share their machine code only if XLA cannot read their indices.
@@ -138,12 +137,12 @@ def _pick(stacks: Any, n: Array) -> Any:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, n, 0, False), stacks)
 
 
-def opaque(x: _T) -> _T:
+def opaque[T](x: T) -> T:
     """`x`, hidden from XLA's algebra."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
-def fenced(fn: Callable[[], _T]) -> _T:
+def fenced[T](fn: Callable[[], T]) -> T:
     """`fn()`, finished before anything uses it.
 
     XLA on CPU pastes cheap arithmetic into each loop that needs its result. A branch
@@ -151,10 +150,15 @@ def fenced(fn: Callable[[], _T]) -> _T:
     nor reorders, on every version of JAX that we support.
     """
 
-    def never() -> _T:
+    def never() -> T:
         return jax.tree.map(jnp.zeros_like, fn())
 
     return lax.platform_dependent(cpu=lambda: lax.cond(_true(), fn, never), default=fn)
+
+
+def in_place_if[T](condition: Array, fn: Callable[[T], T], x: T) -> T:
+    """`fn(x) if condition else x`, as a loop of one turn or none. A branch may copy."""
+    return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, x: fn(x), x)
 
 
 def in_order(
@@ -165,8 +169,8 @@ def in_order(
     Otherwise XLA copies every array that `first` reads and `then` overwrites.
     """
 
-    def branch(true: Array, fn: Callable[[], _T], old: Any) -> _T:
-        def never() -> _T:
+    def branch[T](true: Array, fn: Callable[[], T], old: Any) -> T:
+        def never() -> T:
             # Just `old`, but varying over the axes of a shard_map as `fn()` does.
             return jax.tree.map(lambda a, b: jnp.where(False, a, b), fn(), old)
 
@@ -189,7 +193,6 @@ def in_long_rows(
 
     def on_cpu(old: Arrays, g: Array) -> Arrays:
         args = jax.tree.map(lambda x: x.reshape(shape), (old, g))
-        # On jax 0.10, any other idle branch would cost a donated step a temporary.
         new = lax.cond(_true(), fn, lambda old, _: old, *args)
         return tuple(x.reshape(g.shape) for x in new)
 

@@ -5,6 +5,8 @@ from examples import train
 
 def test_each_optimizer_learns_the_digits(capsys):
     train.main()
-    accuracies = re.findall(r"([\d.]+)%", capsys.readouterr().out)
+    out, progress_bar = capsys.readouterr()
+    accuracies = re.findall(r"([\d.]+)%", out)
+    assert not progress_bar
     assert len(accuracies) == 3
     assert min(map(float, accuracies)) >= 96
