@@ -77,6 +77,14 @@ def decode_peak(layout: Unsigned, code: Array) -> tuple[Array, float]:
     return layout._replace(origin=-127).decode(code), 2.0 ** (layout.origin + 127)
 
 
+def raise_peak(layout: Unsigned, code: Array, quarters: Array) -> Array:
+    """The code `quarters / 4` octaves higher. Zero, inf and NaN stay as they are."""
+    wide = code.astype(jnp.int32)
+    low, top = 1 << layout.mantissa, 0xFEFF if layout == PEAK_16 else 0xFF
+    moved = jnp.clip(wide + (quarters << (layout.mantissa - 2)), low, top)
+    return jnp.where((wide < low) | (wide > top), code, moved.astype(code.dtype))
+
+
 # A float16 of 256 * r, as r is often far below 1 and seldom above it.
 def _encode_ratio_16(r: Array, noise: Noise) -> Array:
     top = float(jnp.finfo(jnp.float16).max)
@@ -101,7 +109,7 @@ _TOP_8 = 1.75  # Code 126. The one above it is NaN's.
 
 
 def _encode_ratio_8(r: Array, noise: Noise) -> Array:
-    # Only through its bits: on jax 0.10, a quotient with two users gets a temporary.
+    # Only through its bits: on jax 0.7, a quotient with two users gets a temporary.
     magnitude = from_bits(to_bits(r) & ~_SIGN)
     lifted = _xla.minimum(_TOP_8 - _LIFT_8, magnitude) + _LIFT_8
     code = jnp.minimum(_RATIO_8.encode(lifted, noise), 127)

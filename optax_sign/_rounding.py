@@ -1,6 +1,7 @@
 """Noise for any part of a leaf, and the rounding of float32 values to fewer bits."""
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -21,35 +22,57 @@ NEAREST = np.uint32(1 << 31)
 STATE_STREAM, WEIGHT_STREAM, CHAIN_STREAM = range(3)
 
 
-class Dither(NamedTuple):
-    """One step's noise: `slope * (start + position + gradient's bits)`, mod 2**32.
+def _strides() -> np.ndarray:
+    """Factors for a gradient's bits, each of which spreads nearby values evenly.
 
-    Both numbers are drawn anew at each step. That makes this a multiply-shift hash,
-    whose top bits are uniform, and independent for any two different sums. Restarted,
+    With a fresh state or a saturated count only the gradient varies, over few values.
+    A factor drawn freely may crowd their noise together, and so does a stronger hash.
+    These act as the golden ratio does: neighbours in bfloat16 are 8 strides apart,
+    which makes a share of 2**32 whose continued fraction soon turns into all ones.
+    """
+    golden = (math.sqrt(5) - 1) / 2
+    heads = itertools.product(range(2, 9), (1, 2), (1, 2))
+    shares = np.array([1 / (a + 1 / (b + 1 / (c + golden))) for a, b, c in heads])
+    return ((np.arange(shares.size) % 8 + shares) / 8 * 2**32).astype(np.uint32)
+
+
+class Dither(NamedTuple):
+    """One step's noise, from each element's position and the bits of its gradient.
+
+    The three numbers are drawn anew at each step. That makes this a multiply-shift
+    hash, whose top bits are uniform, and independent for any two positions. Restarted,
     partitioned and vmapped runs share their positions, so it is their gradients that
     set their noise apart. Replicas have the same gradients, and so the same noise.
     """
 
     slope: Array
     start: Array
+    stride: Array
 
     @classmethod
     def draw(cls, count: Array, stream: int, seed: ArrayLike) -> "Dither":
         salt = _mix(_mix(jnp.asarray(seed).astype(jnp.uint32)) + (2 * stream + 1))
         start = _mix(count.astype(jnp.uint32) + salt)
-        return cls(_mix(start + salt) | 1, start)
+        strides = jnp.asarray(_strides())
+        return cls(_mix(start + salt) | 1, start, strides[start % strides.size])
 
     def noise(self, g: Array, first: ArrayLike) -> Array:
         """The noise for each element of `g`, whose positions count up from `first`."""
         position = self.start + first
         # An iota per axis shards like the leaf; a reshaped flat one would not.
         for axis in range(g.ndim):
-            stride = uint32(math.prod(g.shape[axis + 1 :]))
-            position += stride * lax.broadcasted_iota(jnp.uint32, g.shape, axis)
-        # The top 19 bits hold any half-precision value, and are seldom touched by the
-        # order in which a device sums a float32.
-        gradient = to_bits(lax.stop_gradient(g).astype(jnp.float32)) >> 13
-        return self.slope * (position + gradient)
+            size = uint32(math.prod(g.shape[axis + 1 :]))
+            position += size * lax.broadcasted_iota(jnp.uint32, g.shape, axis)
+        # The square keeps an unlucky slope from crowding the positions together.
+        return (self.slope + (position << 12)) * position + self.stride * top_bits(g)
+
+
+def top_bits(g: Array) -> Array:
+    """19 bits, which hold any half-precision value.
+
+    They are seldom touched by the order in which a device sums a float32.
+    """
+    return to_bits(lax.stop_gradient(g).astype(jnp.float32)) >> 13
 
 
 def first_position(leaf: int) -> ArrayLike:

@@ -5,12 +5,42 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.tree_util import KeyPath, keystr
 
-from optax_sign import _checks, _rounding, _xla
+from optax_sign import _checks, _rounding, _trees, _xla
 from optax_sign._step import Leaf, Step, is_split
 from optax_sign._storage import Frame
 from optax_sign._xla import Arrays
+
+_LONG = np.dtype("int64"), np.dtype("uint64")
+
+
+def as_ids(rows: Any, tree: Any) -> Any:
+    """`rows` for a `tree` of parameters, in the form that crosses `jit` unharmed."""
+
+    def is_list(path: KeyPath, x: Any) -> bool:
+        return isinstance(x, list | tuple) and keystr(path) in names
+
+    def convert(ids: Any) -> Any:
+        if isinstance(ids, list | tuple):
+            return jnp.asarray(jax.tree.map(convert, ids), None if ids else int)
+        # Without x64, jit would keep the low 32 bits, and so might name a real row.
+        dtype = jax.dtypes.canonicalize_dtype(np.int64)
+        top = np.iinfo(dtype).max
+        if type(ids) is int:
+            return max(-top, min(ids, top))
+        if isinstance(ids, np.ndarray | np.generic) and ids.dtype in _LONG:
+            return np.clip(ids, -top, top).astype(dtype)
+        return ids
+
+    if rows is None:
+        return None
+    names = _trees.named(tree)
+    return jax.tree.map_with_path(
+        lambda _, ids: convert(ids), rows, is_leaf=is_list, is_leaf_takes_path=True
+    )
 
 
 def step_rows(step: Step, leaf: Leaf, g: Array, ids: Array) -> tuple[Array, Arrays]:
@@ -34,9 +64,9 @@ def step_rows(step: Step, leaf: Leaf, g: Array, ids: Array) -> tuple[Array, Arra
         return *kernel(stored, g, p, firsts), step.frame
 
     # The rows are read before the tables change, or XLA would copy those. The frame
-    # passes through the fence so that the other rows' fading waits for it too.
+    # passes through the fence so that a rewrite of the other rows waits for it too.
     update, rows, frame = _xla.fenced(stepped)
-    stored = step.format.idle(leaf.stored, frame, step.new_frame, step.hyper32)
+    stored = step.format.idle(leaf.stored, frame, step.new_frame)
     zeros = jnp.zeros_like(table if leaf.p is None else leaf.p, update.dtype)
     # XLA turns the caller's `p + update` into a scatter in place.
     update = zeros.at[ids].add(update, mode="drop", out_sharding=_sharding(zeros))

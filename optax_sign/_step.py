@@ -69,8 +69,7 @@ class Step:
         self.tree = _trees.first_tree(self.format, inputs.state)
         count, self.frame = _trees.scalars(self.format, inputs.state)
         self.count = jnp.asarray(optax.safe_increment(count))
-        self.hyper32 = cast(self.hyper, jnp.float32)  # As the storage takes them.
-        self.new_frame = self.format.next_frame(self.frame, self.hyper32)
+        self.new_frame = self.format.next_frame(self.frame, cast(self.hyper, "float32"))
         params = list(map(_trees.value, inputs.params))
 
         def dithers_and_positions() -> Any:
@@ -183,7 +182,7 @@ class Step:
         if stored is None:
             return None, None
         if _storage.is_trained(stored):
-            stored = self.format.idle(stored, self.frame, self.new_frame, self.hyper32)
+            stored = self.format.idle(stored, self.frame, self.new_frame)
         if p is None:
             dtype = jnp.float32 if _storage.is_trained(stored) else bool
             return jnp.zeros_like(stored[0], dtype), stored

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn, TypeGuard
+from typing import Any, NamedTuple, NoReturn, TypeGuard, override
 
 import jax
 import jax.numpy as jnp
@@ -96,9 +96,7 @@ class Format:
     def store(self, moments: LeafMoments, frame: Frame, noise: Noise) -> Arrays:
         return tuple(x for x in (moments.m, moments.v) if x is not None)
 
-    def idle(
-        self, stored: Arrays, old: Frame, new: Frame, hyper: Mapping[str, Array]
-    ) -> Arrays:
+    def idle(self, stored: Arrays, old: Frame, new: Frame) -> Arrays:
         """What is stored after a step without a gradient."""
         return stored
 
@@ -109,11 +107,13 @@ class PackedMomentum(Format):
 
     code: _codes.Signed
 
+    @override
     def load(self, stored: Arrays, frame: Frame) -> LeafMoments:
         word = stored[0].astype(jnp.uint32)
         sign = _xla.sign(self.code.peek(word))
         return LeafMoments(self.code.decode(word), stored_sign=sign)
 
+    @override
     def store(self, moments: LeafMoments, frame: Frame, noise: Noise) -> Arrays:
         return (self.code.encode(_quantizable(moments.m), noise),)
 
@@ -129,6 +129,7 @@ class PackedAdamax(Format):
     ratio: _codes.Signed
     peak: _codes.Unsigned
 
+    @override
     def next_frame(self, frame: Frame | None, hyper: Mapping[str, Array]) -> Frame:
         scale = jnp.float32(2)
         if frame is not None:
@@ -138,6 +139,7 @@ class PackedAdamax(Format):
         # A copy, or a donated state would share a buffer with an injected eps.
         return {"nu_scale": scale, "mu_eps": jnp.copy(hyper["eps"])}
 
+    @override
     def load(self, stored: Arrays, frame: Frame) -> LeafMoments:
         word = stored[0].astype(jnp.uint32)
         w, unit = _codes.decode_peak(self.peak, word >> self.peak.bits)
@@ -147,6 +149,7 @@ class PackedAdamax(Format):
         m, v = decay(1, 1)
         return LeafMoments(m, v, _xla.sign(r), stored_ratio=r, stored_decay=decay)
 
+    @override
     def store(self, moments: LeafMoments, frame: Frame, noise: Noise) -> Arrays:
         m, v = _quantizable(moments.m), _quantizable(moments.v)
         w = round_mantissa(v * (1 / frame["nu_scale"]), self.peak.mantissa, NEAREST)
@@ -157,23 +160,27 @@ class PackedAdamax(Format):
         return (high | self.ratio.encode(r, noise).astype(self.word),)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def idle(
-        self, stored: Arrays, old: Frame, new: Frame, hyper: Mapping[str, Array]
-    ) -> Arrays:
-        """Both moments fade by `b2`, which the frame does to words that are left alone.
+    @override
+    def idle(self, stored: Arrays, old: Frame, new: Frame) -> Arrays:
+        """The same moments, to a quarter: as the scale falls, `w` rises against it.
 
-        They are rewritten only when it jumps: the scale doubles, or `eps` changes.
+        Words are rewritten only when the scale enters another quarter of its octave,
+        or `eps` changes.
         """
-        b2 = hyper["b2"]
+        before, after = (to_bits(f["nu_scale"]) >> 21 & 3 for f in (old, new))
+        quarters = before.astype(jnp.int32) - after.astype(jnp.int32)
 
-        def faded(_: Array, stored: Arrays) -> Arrays:
-            moments = LeafMoments(*self.load(stored, old).decayed(b2, b2))
+        def raised(stored: Arrays) -> Arrays:
+            word, bits = stored[0], self.peak.bits
+            high = _codes.raise_peak(self.peak, word >> bits, quarters)
+            return (high << bits | word & (2**bits - 1),)
+
+        def with_new_eps(stored: Arrays) -> Arrays:
+            moments = self.load(stored, new | {"mu_eps": old["mu_eps"]})
             return self.store(moments, new, NEAREST)
 
-        scale = old["nu_scale"] * b2
-        jumps = (scale < 1) | (scale >= 2) | (old["mu_eps"] != new["mu_eps"])
-        # A loop of one turn or none works in place, where a branch might copy.
-        return jax.lax.fori_loop(0, jumps.astype(jnp.int32), faded, stored)
+        stored = _xla.in_place_if(quarters != 0, raised, stored)
+        return _xla.in_place_if(old["mu_eps"] != new["mu_eps"], with_new_eps, stored)
 
 
 def _decayed(

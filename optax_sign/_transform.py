@@ -71,6 +71,7 @@ class Optimizer:
         rows: Any = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
+        rows = _rows.as_ids(rows, _trees.first_tree(self.plan.format, state))
         return _update(self.inputs(state, params), updates, rows)
 
     def inputs(self, state: Any, params: optax.Params | None) -> Inputs:

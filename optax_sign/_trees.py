@@ -20,6 +20,10 @@ def is_leaf(x: Any) -> bool:
     return x is None or _checks.is_sparse(x)
 
 
+def is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
 def is_absent(grad: Any) -> bool:
     return grad is None or getattr(grad, "dtype", None) == jax.dtypes.float0
 

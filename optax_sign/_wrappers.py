@@ -1,15 +1,17 @@
-"""Makes any transformation right on half-precision weights."""
+"""Runs a transformation in float32, for the sake of half-precision weights."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _rounding, _step, _trees, _xla
+from optax_sign import _checks, _jaxprs, _rounding, _step, _trees, _xla
 
 
 class RoundingState(NamedTuple):
@@ -30,11 +32,11 @@ def in_float32(
     `tx` sees bfloat16 and float16 gradients and parameters as float32, in `init` too.
     Other leaves, and extra arguments, reach it as they are. Put the whole chain inside:
     if anything changes the update afterwards, half-precision weights can freeze.
-    Under `pmap` or `vmap`, average the gradients before it and not inside, since they
-    feed the noise that replicas must share.
+    The weights still have few bits, so a `tx` that recovers its own state from them,
+    such as `optax.contrib.mechanize`, needs float32 weights.
 
     Args:
-        tx: Any transformation, or an `optax.MultiSteps`.
+        tx: A transformation, or an `optax.MultiSteps`.
         seed: An integer that, with the step, the position and the gradient, decides
             the noise.
 
@@ -71,11 +73,18 @@ def in_float32(
                 "way, use tx.init(params)._replace(inner_state=state)."
             )
         wide_grads, wide_params = _widened((updates, params))
-        with _xla.fusing(any(map(_step.is_half, jax.tree.leaves(updates)))):
-            steps, inner_state = inner.update(
-                wide_grads, state.inner_state, wide_params, **extra_args
-            )
-        steps, count = _landed(steps, params, updates, state.roundings, seed)
+
+        def step() -> tuple[optax.Updates, optax.OptState]:
+            with _xla.fusing(any(map(_step.is_half, jax.tree.leaves(updates)))):
+                return inner.update(
+                    wide_grads, state.inner_state, wide_params, **extra_args
+                )
+
+        steps, inner_state = step()
+        is_traced = any(map(_trees.is_traced, jax.tree.leaves((updates, state))))
+        rounds = any(map(_step.is_half, jax.tree.leaves(params)))
+        axes = _jaxprs.named_axes(step) if rounds and is_traced else ()
+        steps, count = _landed(steps, params, updates, state.roundings, seed, axes)
         return steps, InFloat32State(count, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -134,8 +143,12 @@ def _landed(
     grads: optax.Updates,
     count: Array,
     seed: Any,
+    axes: tuple[Hashable, ...] = (),
 ) -> tuple[optax.Updates, Array]:
-    """`steps`, with those of half-precision weights rounded, and the next count."""
+    """`steps`, with those of half-precision weights rounded, and the next count.
+
+    `axes` are the named axes over which `grads` may have been averaged since.
+    """
     leaves, treedef = jax.tree.flatten(steps, is_leaf=_trees.is_leaf)
     weights, grads = _trees.aligned("params", params, steps), _trees.named(grads)
     half = {
@@ -145,18 +158,30 @@ def _landed(
         )
         if _step.is_half(p) and not _trees.is_absent(u)
     }
-    landed, count = _land(half, count, seed, _checks.enabled())
+    landed, count = _land(half, count, seed, axes, _checks.enabled())
     for (i, _), update in landed.items():
         leaves[i] = update
     return jax.tree.unflatten(treedef, leaves), count
 
 
-@functools.partial(jax.jit, static_argnames="checking")
+@functools.partial(jax.jit, static_argnames=("axes", "checking"))
 def _land(
-    half: dict[tuple[int, str], Any], count: Array, seed: Array, checking: bool
+    half: dict[tuple[int, str], Any],
+    count: Array,
+    seed: Array,
+    axes: tuple[Hashable, ...],
+    checking: bool,
 ) -> tuple[dict[tuple[int, str], Array], ArrayLike]:
     count = _trees.value(count)
     _checks.uncast("The count in state", count, int)
+    if axes:
+        # Replicas must share their noise, so it draws on the update. That may stand
+        # still from step to step, so a checksum of all their gradients joins the seed.
+        grads = [_trees.value(g) for *_, g in half.values() if not _trees.is_absent(g)]
+        checksum = sum(
+            (_rounding.top_bits(g).sum(dtype="uint32") for g in grads), np.uint32(0)
+        )
+        seed = seed.astype(jnp.uint32) + jax.lax.psum(checksum, axes)
     dither, firsts = _xla.precomputed(
         lambda: (
             _rounding.Dither.draw(count, _rounding.CHAIN_STREAM, seed),
@@ -167,7 +192,7 @@ def _land(
 
     def land(u: Array, p: Array, g: Array | None, first: Array) -> Array:
         dtype = _step.update_dtype(g, p)
-        if g is None or g.shape != u.shape or _may_be_averaged(g, u):
+        if g is None or g.shape != u.shape or axes:
             g = u
         u, g = _step.sharded_like(p, (u, g))
         return _rounding.land(dtype, u, p, dither.noise(g, first))
@@ -178,18 +203,3 @@ def _land(
         _checks.like(f"updates{key[1]}", u, "its parameter", p)
         landed[key] = compiled(u, p, None if _trees.is_absent(g) else g, first)
     return landed, optax.safe_increment(count)
-
-
-def _may_be_averaged(g: Array, u: Array) -> bool:
-    """Whether the replicas of a `shard_map` may differ in `g` while they share `u`."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    if not axes:
-        return False
-
-    def varying(*arrays: Array) -> Any:
-        """A type that differs only in the axes over which the arrays vary."""
-        return jax.typeof(sum(map(jnp.count_nonzero, arrays), jnp.zeros((), int)))
-
-    # With `check_vma=False`, not even the axes' own index is known to vary.
-    is_tracked = varying(jax.lax.axis_index(axes)) != varying(jnp.zeros(()))
-    return not is_tracked or varying(g, u) != varying(u)

@@ -1,4 +1,4 @@
-"""Saves one tiny state per rule and format: python -m tests.record_states
+"""Saves one tiny state per optimizer and wrapper: python -m tests.record_states
 
 Each file pins a released format, with the update that must follow it. Files that
 exist are never rewritten: a later release must open them as they are.
@@ -7,6 +7,7 @@ exist are never rewritten: a later release must open them as they are.
 import itertools
 
 import numpy as np
+import optax
 from flax import serialization
 
 import optax_sign
@@ -23,10 +24,17 @@ def tree(*leading, seed):
     }
 
 
+OPTIMIZERS = {f"{r}_{f}": make(r, f) for r, f in itertools.product(PAPERS, FORMATS)}
+WRAPPERS = {
+    "in_float32": optax_sign.in_float32(
+        optax.chain(optax.clip_by_global_norm(1.0), make("adamax", "16bit"))
+    ),
+}
+
 if __name__ == "__main__":
     STATES.mkdir(exist_ok=True)
-    for rule, fmt in itertools.product(PAPERS, FORMATS):
-        path, tx = STATES / f"{rule}_{fmt}.msgpack", make(rule, fmt)
+    for name, tx in (OPTIMIZERS | WRAPPERS).items():
+        path = STATES / f"{name}.msgpack"
         if not path.exists():
             params, state = train(tx, tree(seed=0), tree(20, seed=1))
             grads = tree(seed=2)

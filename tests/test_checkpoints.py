@@ -13,11 +13,9 @@ from optax_sign import _rounding
 from tests.helpers import (
     FORMATS,
     assert_identical,
-    every_format,
-    every_paper,
     make,
 )
-from tests.record_states import STATES
+from tests.record_states import OPTIMIZERS, STATES, WRAPPERS
 
 PARAMS = {"w": np.ones((2, 3), "f")}
 
@@ -49,24 +47,30 @@ def test_another_format_or_rule_does_not_load(tmp_path):
             restore(tmp_path / name, states[other])
 
 
-def first_noise(dither, g, first):
-    """The noise of the release that recorded the files, which ignored the gradient."""
+def noise_of_0_1(dither, g, first):
     position = first + np.arange(g.size, dtype=np.uint32).reshape(g.shape)
     return dither.start + dither.slope * position
 
 
-@every_paper
-@every_format
-def test_released_state_opens_and_continues(rule, fmt, monkeypatch):
-    saved = serialization.msgpack_restore(
-        (STATES / f"{rule}_{fmt}.msgpack").read_bytes()
-    )
-    tx, params = make(rule, fmt), saved["params"]
+def noise_of_0_2(dither, g, first):
+    position = first + np.arange(g.size, dtype=np.uint32).reshape(g.shape)
+    return dither.slope * (dither.start + position + _rounding.top_bits(g))
+
+
+# The noise of the release that recorded each file.
+NOISES = dict.fromkeys(OPTIMIZERS, noise_of_0_1) | {"in_float32": noise_of_0_2}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS | WRAPPERS)
+def test_released_state_opens_and_continues(name, monkeypatch):
+    saved = serialization.msgpack_restore((STATES / f"{name}.msgpack").read_bytes())
+    tx, params = (OPTIMIZERS | WRAPPERS)[name], saved["params"]
     state = serialization.from_state_dict(tx.init(params), saved["state"])
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
     moments = optax_sign.get_moments(state)._asdict()
     chex.assert_trees_all_close(moments, saved["moments"], rtol=1e-6)
-    monkeypatch.setattr(_rounding.Dither, "noise", first_noise)
+    if name in NOISES:
+        monkeypatch.setattr(_rounding.Dither, "noise", NOISES[name])
     with jax.disable_jit():  # So that no cache has, or keeps, the wrong noise.
         updates, _ = tx.update(saved["grads"], state, params)
     np.testing.assert_allclose(updates["w"], saved["updates"]["w"], 2e-6)

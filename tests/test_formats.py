@@ -11,7 +11,6 @@ import optax_sign
 from benchmarks import accuracy
 from tests import oracle
 from tests.helpers import (
-    RTOL,
     compact,
     every_optimizer,
     every_rule,
@@ -73,36 +72,39 @@ def test_peak_decays_without_drift(fmt):
 
 @compact
 @pytest.mark.parametrize("b2", [0.0, 0.9, 0.999, 1.0])
-def test_moments_without_a_gradient_fade_by_b2(fmt, b2):
+def test_moments_without_a_gradient_are_kept(fmt, b2):
     eps = lambda t: jnp.where(t < 50, 1e-8, 0.1)  # noqa: E731
-    tx, g, steps = (
-        make("adamax", fmt, b2=b2, eps=eps),
-        normal(64),
-        2100 if b2 > 0.9 else 9,
-    )
+    tx, g = make("adamax", fmt, b2=b2, eps=eps), normal(64)
     _, start = tx.update(g, tx.init(g))
-    end = jax.lax.fori_loop(0, steps, lambda _, s: tx.update(None, s)[1], start)
-    (_, m, v), (_, mu, nu) = map(optax_sign.get_moments, (start, end))
-    assert_allclose(nu, v * b2**steps, 2e-4)
-    # Beside an eps of 0.1, m is kept rather than faded.
-    faded, kept = np.sort(np.abs([m * b2**steps, m]), axis=0)
-    assert (abs(mu) >= faded * (1 - RTOL[fmt])).all()
-    assert (abs(mu) <= (kept if steps > 50 else faded) * (1 + RTOL[fmt])).all()
+
+    def idle(state, _):
+        state = tx.update(None, state)[1]
+        return state, optax_sign.get_moments(state)
+
+    _, m, v = optax_sign.get_moments(start)
+    _, mu, nu = jax.lax.scan(idle, start, length=2100)[1]
+    # The scale falls by up to a fifth before the words make up for it.
+    for drift in nu / v[None], mu / m[None]:
+        assert drift.min() > 0.7 and drift.max() < 1.43
 
 
 @compact
-def test_a_seldom_falling_gradient_keeps_its_step(fmt):
+def test_a_seldom_falling_gradient_steps_as_in_full(fmt):
+    """Each row gets a gradient at one step in seven, and its peak decays only then."""
+    ids = np.random.default_rng(0).integers(448, size=(20_000, 64))
+    xs = ids, np.logspace(0, -2, len(ids), dtype="f")
+
     def last_steps(fmt):
         tx = make("adamax", fmt, 1.0)
 
-        def week(state, g):
-            state = jax.lax.fori_loop(0, 6, lambda _, s: tx.update(None, s)[1], state)
-            return tx.update(g, state)[::-1]
+        def step(state, x):
+            updates, state = tx.update(jnp.full(64, x[1]), state, rows=x[0])
+            return state, updates[x[0]]
 
-        grads = np.outer(np.logspace(0, -2, 2857), np.linspace(1, 2, 256)).astype("f")
-        return jax.lax.scan(week, tx.init(grads[0]), grads)[1][-100:].mean()
+        steps = jax.lax.scan(step, tx.init(jnp.zeros(448)), xs)[1]
+        return np.exp(np.log(-steps[-500:]).mean())
 
-    assert_allclose(last_steps(fmt), -1, 0.06)
+    assert_allclose(last_steps(fmt), last_steps("full"), 0.15)
 
 
 def test_8bit_momentum_saturates():

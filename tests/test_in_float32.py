@@ -168,3 +168,21 @@ def test_errors():
         tx.update(p, tx.init(p))
     with pytest.raises(TypeError, match="inner_state"):
         tx.update(p, adamax(0.1).init(p), p)
+
+
+def test_a_rule_that_reads_its_state_from_the_weights_needs_float32():
+    """The limit that the manual states."""
+
+    def final_loss(dtype):
+        tx, target = in_float32(optax.contrib.mechanize(adamax(1.0))), 1 + normal(64)
+
+        def loss(p):
+            return jnp.mean((p - target) ** 2)
+
+        def step(_, carry):
+            return stepper(tx)(*carry, jax.grad(loss)(carry[0]))
+
+        params = jnp.ones(64, dtype)
+        return loss(jax.lax.fori_loop(0, 1000, step, (params, tx.init(params)))[0])
+
+    assert final_loss("bfloat16") > 100 * final_loss("float32")

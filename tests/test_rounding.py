@@ -202,6 +202,64 @@ def test_restarts_leave_no_weight_behind(setup):
     assert_allclose(wide(ends[0]).mean(), wide(ends[1]).mean(), atol=0.01)
 
 
+STILL = {
+    "bare": lambda seed: make("adamax", "full", 3e-4, seed=seed),
+    "8bit": lambda seed: make("adamax", "8bit", 3e-4, seed=seed),
+    "wrapped": lambda seed: optax_sign.in_float32(
+        make("adamax", "full", 3e-4), seed=seed
+    ),
+}
+
+
+def assert_travels(got, want):
+    travel = wide(np.array(1.9, jnp.bfloat16)) - wide(got)
+    assert travel.min() > 0
+    assert_allclose(travel.mean(axis=-1), 1.8984375 - wide(want).mean(), 0.02)
+    assert travel.std(axis=-1).max() < 0.1
+
+
+@pytest.mark.parametrize("setup", STILL.values(), ids=STILL)
+@pytest.mark.parametrize("is_fresh", [True, False], ids=["fresh", "saturated"])
+def test_noise_moves_when_the_count_does_not(setup, is_fresh):
+    def run(seed, dtype):
+        tx, params = setup(seed), jnp.full(4096, 1.9, "bfloat16").astype(dtype)
+        start = jax.tree.map(
+            lambda x: x + (2**31 - 1) if x.dtype == "int32" and not is_fresh else x,
+            tx.init(params),
+        )
+
+        def step(carry, g):
+            params, state = stepper(tx)(*carry, g.astype(dtype))
+            return (params, start if is_fresh else state), None
+
+        return jax.lax.scan(step, (params, start), grads)[0][0]
+
+    grads = (1 + normal(1000, 4096) / 10).astype(jnp.bfloat16)
+    assert_travels(jax.vmap(run, (0, None))(jnp.arange(8), "bfloat16"), run(0, "f"))
+
+
+@pytest.mark.parametrize("is_fresh", [True, False], ids=["fresh", "running"])
+def test_replicas_that_average_inside_in_float32_stay_identical(is_fresh):
+    def run(grads, dtype):
+        mean = optax.stateless(lambda g, _: jax.lax.pmean(g, "i"))
+        tx = optax_sign.in_float32(optax.chain(mean, make("adamax", "full", 3e-4)))
+        params = jnp.full(4096, 1.9, "bfloat16").astype(dtype)
+
+        def step(carry, g):
+            params, state = stepper(tx)(*carry, g.astype(dtype))
+            return (params, tx.init(params) if is_fresh else state), None
+
+        return jax.lax.scan(step, (params, tx.init(params)), grads)[0][0]
+
+    grads = (1 + normal(2, 1000, 4096) / 10).astype(jnp.bfloat16)
+    got, want = (
+        jax.vmap(run, (0, None), axis_name="i")(grads, dtype)
+        for dtype in ("bfloat16", "float32")
+    )
+    assert_identical(got[0], got[1])
+    assert_travels(got, want)
+
+
 @every_setup
 def test_noise_differs_with_the_gradient_or_the_seed(setup):
     def run(factor, seed):
@@ -227,8 +285,13 @@ def test_8bit_state_draws_on_the_gradient_and_the_seed(rule):
         return optax_sign.get_moments(state).mu / factor.astype("f")
 
     # Powers of two change a gradient, but not what is rounded.
-    factors = np.array([ONES, 2.0 ** np.round(4 * normal(4096)), ONES], jnp.bfloat16)
-    first, *others = jax.vmap(error)(factors, jnp.array([0, 0, 1]))
+    powers = np.ceil(4 * abs(normal(4096))) * np.sign(normal(4096, seed=1))
+    factors = np.array([ONES, 2.0**powers, ONES], jnp.bfloat16)
+    # Only the last few steps' draws show in one run, so 32 runs are pooled.
+    errors = jax.vmap(
+        lambda seed: jax.vmap(error)(factors, seed + jnp.array([0, 0, 32]))
+    )
+    first, *others = errors(jnp.arange(32)).swapaxes(0, 1).reshape(3, -1)
     for other in others:
         assert_independent(first, other)
 

@@ -94,12 +94,33 @@ def test_other_rows_are_like_a_leaf_without_a_gradient(rule, fmt):
         (np.uint8([255, 255]), [255]),
         (np.uint32([2**32 - 1, 1]), [1]),
         (np.int32([-301, 300, 2**31 - 1, -(2**31), -300]), [0]),
+        (np.array([2**32 + 3, 3 - 2**32, -2]), [298]),
+        (np.uint64([2**64 - 1, 2**32 + 3, 5]), [5]),
+        (np.int64(2**32 + 3), []),
+        (2**32 + 3, []),
+        ([4, -1, 2**32 + 3], [4, 299]),
+        (((1, 2), (2, 3)), [1, 2, 3]),
+        ([], []),
     ],
 )
 def test_ids_of_any_shape_and_range(ids, moved):
     tx, params = optax_sign.scale_by_addsign(), np.zeros((300, 2), "f")
-    updates, _ = tx.update(np.ones((*ids.shape, 2), "f"), tx.init(params), rows=ids)
+    g = np.ones((*np.shape(ids), 2), "f")
+    (updates,), _ = tx.update([g], tx.init([params]), rows=[ids])
     assert_array_equal(np.flatnonzero(updates[:, 0]), moved)
+
+
+@pytest.mark.parametrize("b2", [0.999, 0.99])
+def test_seldom_seen_rows_travel_as_far_in_every_format(b2):
+    def travel(fmt):
+        tx, table = make("adamax", fmt, 1e-2, b2=b2), jnp.zeros((300, 8))
+        xs = 1 + normal(9000, 8) / 10, np.arange(9000) % 300
+        start = table, tx.init(table)
+        return jax.lax.scan(lambda c, x: (step(tx, *c, *x), None), start, xs)[0][
+            0
+        ].mean()
+
+    assert_allclose([travel("16bit"), travel("8bit")], travel("full"), 0.15)
 
 
 def test_repeats_are_summed_in_float32():
@@ -181,7 +202,7 @@ def test_donated_step_has_no_table_sized_temporary(rule, fmt):
     [
         (TABLE[:2], {"t": np.ones(2)}, TypeError, r"rows\['t'\].*integer ids"),
         (TABLE[:2], {"t": np.ones(2, bool)}, TypeError, r"rows\['t'\].*integer ids"),
-        (TABLE[:2], {"t": [1, 2]}, ValueError, r"rows\['t'\]"),
+        (TABLE[:2], {"t": [1.0, 2.0]}, TypeError, r"rows\['t'\].*integer ids"),
         (TABLE[:2], {"u": np.ones(2, int)}, ValueError, r"lacks rows\['t'\]"),
         (
             TABLE,

@@ -267,3 +267,13 @@ def test_nor_do_its_small_leaves_of_one_shape():
     shardings = split, type(state)(whole, split, whole, whole), split
     step = jax.jit(stepper(tx), in_shardings=shardings, out_shardings=shardings[:2])
     assert not COLLECTIVE.search(step.lower(params, state, params).compile().as_text())
+
+
+def test_replicas_of_a_pmap_that_average_inside_in_float32_stay_equal():
+    average = optax.stateless(lambda g, _: jax.lax.pmean(g, "i"))
+    tx = optax_sign.in_float32(optax.chain(average, make("adamax", "full", 1e-3)))
+    params = normal(512, dtype="bfloat16")
+    step = jax.pmap(lambda g: stepper(tx)(params, tx.init(params), g)[0], "i")
+    a, b = np.asarray(step(normal(2, 512, dtype="bfloat16")))
+    assert_identical(a, b)
+    assert (a != params).any()
