@@ -3,7 +3,7 @@
 A speed-up is the peer's median time over ours, from one interleaved run. The peer
 is `optax.adamax` or a plain jitted sign rule, with float32 weights. It runs twice,
 and its speed-up over itself shows the noise. --rules narrows the rules, and --trees
-the trees of `donated` and `extras`.
+the trees of `guarded`, `donated` and `extras`.
 """
 
 import argparse
@@ -209,6 +209,62 @@ def flax() -> None:
     )
 
 
+def recipes() -> dict[str, Any]:
+    """Optax's two recipes, and ours for each variant."""
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adamaxw(1e-3))
+    ours = {
+        variant: optax_sign.guarded(
+            optax_sign.adamaxw(1e-3, state_format=variant[1]), 1.0
+        )
+        for variant in (*VARIANTS[:3], VARIANTS[-1])
+    }
+    return {
+        ("float32", "skips"): optax.apply_if_finite(clipped, 10),
+        ("float32", "clips"): clipped,
+    } | ours
+
+
+def guarded() -> None:
+    def row(name: str, shapes: trees.Shapes, interface: str, every: int) -> list[str]:
+        tree, runners = timing.random_tree(shapes), {}
+        for key, tx in recipes().items():
+            if every > 1:
+                wrap = optax_sign.accumulated if key in VARIANTS else optax.MultiSteps
+                tx = wrap(tx, every)
+            run = timing.optimizing(tx, optax.tree.cast(tree, key[0]), interface)
+            runners[key] = lambda steps, run=run: run(every * steps)
+        skips, clips, *times = timing.medians(runners, rounds=7).values()
+        cells = (f"{skips / t:.1f}, {clips / t:.1f}" for t in times)
+        return [name, f"{skips * 1e3:.3g}, {clips * 1e3:.3g}", *cells]
+
+    cases = [(name, shapes, "donated", 1) for name, shapes in TREES.items()]
+    cases += [
+        ("stacked layers, 4 accumulated", trees.LARGE["stacked layers"], "donated", 4),
+        ("50 leaves, eager", trees.small_leaves(50), "eager", 1),
+        ("ResNet-50, eager", trees.resnet50(), "eager", 1),
+    ]
+    report.table(
+        "guarded: speed-up over optax that clips and skips, and that only clips",
+        ["tree", "optax, ms", *COLUMNS[:3], COLUMNS[-1]],
+        itertools.starmap(row, cases),
+    )
+    shapes = {"GPT-2 small": trees.gpt2(), "600 leaves": trees.small_leaves(600)}
+    report.table(
+        "guarded: seconds to trace and compile",
+        ["tree", *(", ".join(key) for key in recipes())],
+        (
+            [
+                name,
+                *(
+                    f"{timing.compiled_step(tx, shapes[name], key[0])[1]:.1f}"
+                    for key, tx in recipes().items()
+                ),
+            ]
+            for name in shapes
+        ),
+    )
+
+
 def extras() -> None:
     def rows() -> Iterator[list[Any]]:
         for name, (dtype, fmt) in itertools.product(names, variants):
@@ -258,6 +314,7 @@ if __name__ == "__main__":
     options, rest = parser.parse_known_args()
     RULES, TREES = options.rules, {name: TREES[name] for name in options.trees}
     every = (
+        guarded,
         donated,
         limit,
         undonated,

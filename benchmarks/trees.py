@@ -41,6 +41,7 @@ def small_leaves(count: int) -> Shapes:
 LARGE: dict[str, Shapes] = {
     "one leaf": [(2**25,)],
     "GPT-2 small": gpt2(),
+    "stacked layers": [(8192, 768), *((6, *s) for s in gpt2(1)[2:-2])],
     "ResNet-50": resnet50(),
     # The layout of PyTorch and Equinox, (out, in, height, width).
     "ResNet-50, OIHW": [s[::-1] for s in resnet50()],

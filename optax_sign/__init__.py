@@ -1,6 +1,8 @@
 """AdaMax, AddSign and PowerSign as Optax gradient transformations."""
 
 from optax_sign import ops, schedules
+from optax_sign._accumulated import AccumulatedState, accumulated
+from optax_sign._guarded import GuardedState, guarded
 from optax_sign._layerwise import layerwise_step
 from optax_sign._moments import Moments, get_moments, set_moments, sign_agreement
 from optax_sign._optimizers import (
@@ -24,12 +26,16 @@ from optax_sign.schedules import (
 __version__ = "0.2.0"
 
 __all__ = [
+    "AccumulatedState",
+    "GuardedState",
     "Moments",
+    "accumulated",
     "adamax",
     "adamaxw",
     "addsign",
     "cosine_sign_decay",
     "get_moments",
+    "guarded",
     "in_float32",
     "layerwise_step",
     "linear_cosine_decay_schedule",

@@ -6,12 +6,13 @@ import math
 import numbers
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 HALF = (jnp.dtype("float16"), jnp.dtype("bfloat16"))
 ARRAY = (jax.Array, np.ndarray, np.generic)
@@ -32,6 +33,7 @@ _RANGES: dict[str, _Range] = {
     ),
     "decay_steps": _ABOVE_0,
     "eps": _AT_LEAST_0,
+    "every": ("a whole number from 1", lambda x: x >= 1 and x % 1 == 0),
     "init_value": _AT_LEAST_0,
     "initial_variance": _AT_LEAST_0,
     "learning_rate": _AT_LEAST_0,
@@ -198,3 +200,30 @@ def seed(value: Any) -> Any:
     ):
         raise TypeError(f"seed must be one integer; got {value!r}.")
     return value
+
+
+def transformation(tx: Any) -> optax.GradientTransformationExtraArgs:
+    """Checks for `init` and `update`. Returns them in a form that takes keywords."""
+    if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            f"tx must be a transformation, with init and update; got {tx!r}."
+        )
+    if isinstance(tx, optax.MultiSteps):
+        tx = optax.GradientTransformationExtraArgs(tx.init, tx.update)
+    return optax.with_extra_args_support(tx)
+
+
+def wrapper_state(name: str, state: Any, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise TypeError(
+            f"state must be {name}'s; got {type(state).__name__}. Restore a checkpoint "
+            "with tx.init(params) as the target. To wrap a run under way, use "
+            "tx.init(params)._replace(inner_state=state)."
+        )
+
+
+def untrained(name: str) -> NoReturn:
+    raise TypeError(
+        f"params{name} has a gradient but was an integer or None in init. Make it a "
+        "float array, or pass None or float0 as its gradient."
+    )

@@ -16,6 +16,18 @@ from optax_sign._storage import Format, Frame
 from optax_sign._xla import Arrays
 
 
+class Verdict(NamedTuple):
+    """What a guard made of a gradient."""
+
+    live: Array  # If False, the step changes nothing.
+    factors: Arrays  # They clip it, one after the other.
+
+    def clipped(self, g: Array) -> Array:
+        for factor in self.factors:
+            g *= factor.astype(g.dtype)
+        return g
+
+
 class Kernel(NamedTuple):
     """What all arrays share in one step. Each part that is None is left out."""
 
@@ -28,6 +40,7 @@ class Kernel(NamedTuple):
     weight_decay: Array | None = None  # With the learning rate and its sign.
     state_dither: Dither | None = None
     weight_dither: Dither | None = None
+    verdict: Verdict | None = None
 
     def step(
         self, stored: Arrays, g: Array, p: Array | None = None, first: ArrayLike = 0
@@ -49,6 +62,8 @@ class Kernel(NamedTuple):
         could then not overwrite.
         """
         update = _by_coordinate(self._descend, stored, g, p)
+        if self.verdict:
+            update = jnp.where(self.verdict.live, update, 0)
         if self.weight_dither and p is not None:
             noise = self.weight_dither.noise(g, first)
             return _rounding.land(self.update_dtype, update, p, noise), stored
@@ -56,18 +71,27 @@ class Kernel(NamedTuple):
 
     def _advance(self, stored: Arrays, g: Array, first: ArrayLike) -> Arrays:
         old = self._widen(self.format.load(stored, self.frame))
-        new = self.formula.accumulate(old, self._widen(g))
+        new = self.formula.accumulate(old, self._gradient(g))
         dither = self.state_dither
         noise = dither.noise(g, first) if dither else _rounding.NEAREST
         words = self.format.store(new, self.new_frame, noise)
-        return tuple(x.astype(stored[0].dtype) for x in words)
+        words = tuple(x.astype(stored[0].dtype) for x in words)
+        if not self.verdict:
+            return words
+        return jax.tree.map(
+            functools.partial(jnp.where, self.verdict.live), words, stored
+        )
 
     def _descend(self, stored: Arrays, g: Array, p: Array | None) -> Array:
-        new, g, p = self._widen((self.format.load(stored, self.new_frame), g, p))
+        new, p = self._widen((self.format.load(stored, self.new_frame), p))
+        g = self._gradient(g)
         if self.format.word is not None:  # A code may have no room for NaN or inf.
             new = new._replace(m=jnp.where(jnp.isfinite(g), new.m, g))
         update = self.formula.update(new, g)
         return update if self.weight_decay is None else update + self.weight_decay * p
+
+    def _gradient(self, g: Array) -> Array:
+        return self.verdict.clipped(self._widen(g)) if self.verdict else self._widen(g)
 
     def _widen(self, arrays: Any) -> Any:
         return jax.tree.map(lambda x: x.astype(self.dtype), arrays)

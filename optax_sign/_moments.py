@@ -117,7 +117,7 @@ def _is_ours(x: Any) -> bool:
 
 
 def _find(state: optax.OptState) -> list[Any]:
-    parts = [x for x in jax.tree.leaves(state, is_leaf=_is_ours) if _is_ours(x)]
+    parts = _trees.find(state, _storage.BY_STATE)
     if not parts:
         raise ValueError(f"state holds no optax_sign optimizer. {_trees.advice(state)}")
     if any(jnp.ndim(_trees.unboxed(part.count)) for part in parts):

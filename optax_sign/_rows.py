@@ -50,6 +50,8 @@ def step_rows(step: Step, leaf: Leaf, g: Array, ids: Array) -> tuple[Array, Arra
     _check(leaf.name, ids, g, table)
     kernel = jax.vmap(step.kernel(leaf, g))
     ids, g = _summed(ids, g, table)
+    if step.verdict:
+        ids = jnp.where(step.verdict.live, ids, table.shape[0])
     row_size = _rounding.uint32(math.prod(table.shape[1:]))
     firsts = leaf.first + ids.astype(jnp.uint32) * row_size
 
@@ -71,6 +73,15 @@ def step_rows(step: Step, leaf: Leaf, g: Array, ids: Array) -> tuple[Array, Arra
     # XLA turns the caller's `p + update` into a scatter in place.
     update = zeros.at[ids].add(update, mode="drop", out_sharding=_sharding(zeros))
     return update, tuple(map(put, stored, rows))
+
+
+def true_gradient(name: str, ids: Array, g: Array, table: Array | None) -> Array:
+    """The rows of the table's gradient that are not zero, among some that are."""
+    _checks.params_given("guarded with rows", table)
+    assert table is not None
+    _check(name, ids, g, table)
+    ids, g = _summed(ids, g, table)
+    return jnp.where(lax.broadcast_in_dim(ids != table.shape[0], g.shape, (0,)), g, 0)
 
 
 def _check(name: str, ids: Any, g: Any, table: Array) -> None:

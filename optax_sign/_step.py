@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_sign import _checks, _rounding, _storage, _trees, _xla
-from optax_sign._kernel import Kernel
+from optax_sign._kernel import Kernel, Verdict
 from optax_sign._rounding import Dither
 from optax_sign._rules import Rule
 from optax_sign._storage import Format
@@ -38,6 +38,7 @@ class Inputs:
     params: list[Array | None]  # One for each leaf of the state's trees.
     hyper: dict[str, Any]  # With the schedules' values at this step.
     seed: ArrayLike
+    verdict: Verdict | None
     plan: Plan = dataclasses.field(metadata={"static": True})
     decays: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
     checking: bool = dataclasses.field(metadata={"static": True})
@@ -62,7 +63,7 @@ class Step:
     """Made while tracing. It hands out `leaves`, steps each, and gathers the state."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self.plan, self.hyper = inputs.plan, inputs.hyper
+        self.plan, self.hyper, self.verdict = inputs.plan, inputs.hyper, inputs.verdict
         self.format = inputs.plan.format
         for name, value in self.hyper.items():
             _checks.scalar(name, value)
@@ -70,6 +71,9 @@ class Step:
         count, self.frame = _trees.scalars(self.format, inputs.state)
         self.count = jnp.asarray(optax.safe_increment(count))
         self.new_frame = self.format.next_frame(self.frame, cast(self.hyper, "float32"))
+        if self.verdict:  # So that idle words are not rewritten either.
+            keep = functools.partial(jnp.where, self.verdict.live)
+            self.new_frame = jax.tree.map(keep, self.new_frame, self.frame)
         params = list(map(_trees.value, inputs.params))
 
         def dithers_and_positions() -> Any:
@@ -126,16 +130,14 @@ class Step:
             scale * weight_decay if decays else None,
             state_dither if self.format.word else None,
             weight_dither if rounds_weight else None,
+            self.verdict,
         )
 
     def check(self, leaf: Leaf, g: Any) -> None:
         """Checks a leaf that has a gradient, but for that gradient's shape."""
         name, stored, p = leaf.name, leaf.stored, leaf.p
         if not _storage.is_trained(stored):
-            raise TypeError(
-                f"params{name} has a gradient but was an integer or None in init. Make "
-                "it a float array, or pass None or float0 as its gradient."
-            )
+            _checks.untrained(name)
         if p is not None:
             _checks.like(f"params{name}", p, "its state", stored[0])
         elif self.plan.stochastic and is_half(g):
@@ -183,11 +185,7 @@ class Step:
             return None, None
         if _storage.is_trained(stored):
             stored = self.format.idle(stored, self.frame, self.new_frame)
-        if p is None:
-            dtype = jnp.float32 if _storage.is_trained(stored) else bool
-            return jnp.zeros_like(stored[0], dtype), stored
-        is_key = jnp.issubdtype(p.dtype, jax.dtypes.prng_key)
-        return None if is_key else jnp.zeros_like(p), stored
+        return no_update(p, stored[0]), stored
 
     def state(self, stored: list[Arrays | None]) -> Any:
         """The new state, from what is to be stored for each leaf."""
@@ -204,6 +202,14 @@ def _on_the_states_shards(
         return method(kernel, stored, g, p, first)
     update, stored = method(kernel, *sharded_like(target, (stored, g, p)), first)
     return sharded_like(g if p is None else p, update), stored
+
+
+def no_update(p: Any, stored: Array) -> Array | None:
+    """What `apply_updates` takes for a parameter that stays. A key takes only None."""
+    if p is None:
+        return jnp.zeros_like(stored, bool if stored.dtype == bool else jnp.float32)
+    is_key = jnp.issubdtype(p.dtype, jax.dtypes.prng_key)
+    return None if is_key else jnp.zeros_like(p)
 
 
 def update_dtype(*arrays: Any) -> DTypeLike:

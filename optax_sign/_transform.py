@@ -10,7 +10,9 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _rows, _step, _storage, _trees
+from optax_sign import _checks, _rows, _step, _storage, _trees, _xla
+from optax_sign._gate import Gate
+from optax_sign._kernel import Verdict
 from optax_sign._rules import Rule
 from optax_sign._step import Inputs, Plan, Step
 
@@ -69,12 +71,21 @@ class Optimizer:
         params: optax.Params | None = None,
         *,
         rows: Any = None,
+        optax_sign_gate: Gate | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
         rows = _rows.as_ids(rows, _trees.first_tree(self.plan.format, state))
-        return _update(self.inputs(state, params), updates, rows)
+        if not (gate := optax_sign_gate):
+            return _update(self.inputs(state, params), updates, rows)
+        updates, verdict, is_computed = gate.open(updates)
+        with _xla.fusing(is_computed or _xla.fusing.value):
+            result = _update(self.inputs(state, params, verdict), updates, rows)
+        gate.vouch(self.plan.format.trees, state, *result)
+        return result
 
-    def inputs(self, state: Any, params: optax.Params | None) -> Inputs:
+    def inputs(
+        self, state: Any, params: optax.Params | None, verdict: Verdict | None = None
+    ) -> Inputs:
         """Schedules and masks run here, where an eager caller's values are concrete."""
         tree = _trees.first_tree(self.plan.format, state)
         stored = jax.tree.leaves(tree, is_leaf=lambda x: x is None)
@@ -93,7 +104,9 @@ class Optimizer:
             if mask is not None:
                 decays = tuple(map(bool, _trees.spread("mask", mask, tree)))
         hyper, checking = self._hyper_at(state.count), _checks.enabled()
-        return Inputs(state, weights, hyper, self.seed, self.plan, decays, checking)
+        return Inputs(
+            state, weights, hyper, self.seed, verdict, self.plan, decays, checking
+        )
 
     def _hyper_at(self, count: Array) -> dict[str, Any]:
         return {

@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,25 @@ def is_leaf(x: Any) -> bool:
 
 def is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
+
+
+def is_float(x: Any) -> bool:
+    """Whether `x` is a real or complex float, or an array of them."""
+    if isinstance(x, float | complex):
+        return True
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def floats(tree: Any) -> Any:
+    """`tree`, with None for the leaves that have no derivative."""
+    return jax.tree.map(lambda x: x if is_float(x) else None, tree)
+
+
+def filled(some: Any, tree: Any) -> Any:
+    """The inverse of `floats`."""
+    return jax.tree.map(
+        lambda x, y: y if x is None else x, some, tree, is_leaf=lambda x: x is None
+    )
 
 
 def is_absent(grad: Any) -> bool:
@@ -60,6 +79,8 @@ def structure(tree: Any) -> PyTreeDef:
 
 def aligned(name: str, tree: Any, reference: Any) -> list[Any]:
     """The leaf of `tree` for each leaf of `reference`. None may stand for a subtree."""
+    if tree is None:
+        return [None] * structure(reference).num_leaves
     with contextlib.suppress(ValueError):  # The usual case, which must be quick.
         return structure(reference).flatten_up_to(tree)
     return spread(name, tree, reference, only_none=True)
@@ -120,6 +141,12 @@ def overlay(trees: Sequence[Any]) -> Any:
     for tree in trees:
         joined = both(joined, tree)
     return jax.tree.map(lambda x: None if _is_hole(x) else x, joined, is_leaf=_is_hole)
+
+
+def find(state: Any, kinds: Container[type]) -> list[Any]:
+    """The outermost parts of `state` that are of one of these types."""
+    parts = jax.tree.leaves(state, is_leaf=lambda x: type(x) in kinds)
+    return [x for x in parts if type(x) in kinds]
 
 
 def first_tree(fmt: Format, state: Any) -> Any:

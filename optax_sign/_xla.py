@@ -111,8 +111,7 @@ def in_stacks[T](calls: _Calls[T]) -> dict[int, T]:
     for group in groups.values():
         arrays = jax.tree.leaves(next(iter(group.values())).args)
         is_small = all(_at_most(_SMALL, x.size) for x in arrays)
-        is_local = jax.device_count() == 1 and not _on_a_mesh(*arrays)
-        if len(group) >= _STACK and is_small and is_local:
+        if len(group) >= _STACK and is_small and _is_local(*arrays):
             results |= _as_one(group)
     return results
 
@@ -135,6 +134,46 @@ def _as_one[T](calls: _Calls[T]) -> dict[int, T]:
 def _pick(stacks: Any, n: Array) -> Any:
     # `x[n]` would add steps for a negative index.
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, n, 0, False), stacks)
+
+
+def total(fn: Callable[[Array], Array], arrays: Sequence[Array]) -> Array:
+    """`sum(fn(x).sum() for x in arrays)` for an elementwise `fn`, with no temporary."""
+
+    @jax.jit
+    def plain(x: Array) -> Array:
+        return fn(x).sum()
+
+    @jax.jit
+    def by_rows(x: Array) -> Array:
+        if not _is_local(x) or export.is_symbolic_dim(x.size) or x.size <= _SMALL:
+            return plain(x)
+        row = next((n for n in range(128, 2048) if x.size % n == 0), None)
+        if row is None:
+            return plain(x)
+        # XLA stores what it sums, unless there is a second result. Then it adds in
+        # sequence, so the rows must be short. From jax 0.12, two dtypes have a quicker
+        # way, which XLA takes if that result goes unused.
+        y, add = fn(x.reshape(-1, row)), functools.partial(jax.tree.map, lax.add)
+        a, b = lax.reduce((y, -y), (np.zeros((), y.dtype),) * 2, add, [1])
+        sums = a if x.dtype in ("float32", "bfloat16") else jnp.maximum(a, b)
+        return sums.sum()
+
+    def on_cpu() -> Array:
+        # Seen through, a cast that `fn` shares with the step would be stored for both.
+        # Small arrays are joined, as each sum would be compiled and launched alone.
+        groups: dict[str | int, list[Array]] = {}
+        for i, x in enumerate(map(lax.optimization_barrier, arrays)):
+            is_small = _at_most(_SMALL, x.size) and _is_local(x)
+            groups.setdefault(x.dtype.name if is_small else i, []).append(x)
+        joined = (jnp.concatenate(x, None) if x[1:] else x[0] for x in groups.values())
+        return functools.reduce(jnp.add, map(by_rows, joined))
+
+    def default() -> Array:
+        return functools.reduce(jnp.add, map(plain, arrays))
+
+    if _on_a_mesh(*arrays):
+        return default()
+    return lax.platform_dependent(cpu=on_cpu, default=default)
 
 
 def opaque[T](x: T) -> T:
@@ -221,6 +260,11 @@ def _with_long_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _at_most(bound: int, size: Any) -> bool:
     return not export.is_symbolic_dim(size) and size <= bound
+
+
+def _is_local(*arrays: Array) -> bool:
+    """Whether no mesh can split them, not even one that only `jit` knows."""
+    return jax.device_count() == 1 and not _on_a_mesh(*arrays)
 
 
 def _on_a_mesh(*arrays: Array) -> bool:

@@ -29,6 +29,8 @@ WRAPPERS = {
     "in_float32": optax_sign.in_float32(
         optax.chain(optax.clip_by_global_norm(1.0), make("adamax", "16bit"))
     ),
+    "guarded": optax_sign.guarded(make("adamax", "8bit"), 1.0),
+    "accumulated": optax_sign.accumulated(make("addsign"), 3),
 }
 
 if __name__ == "__main__":

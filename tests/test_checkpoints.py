@@ -14,6 +14,8 @@ from tests.helpers import (
     FORMATS,
     assert_identical,
     make,
+    normal,
+    train,
 )
 from tests.record_states import OPTIMIZERS, STATES, WRAPPERS
 
@@ -99,3 +101,14 @@ def test_orbax_without_a_target_is_told_so(tmp_path):
     save(tmp_path / "state", tx.init(PARAMS))
     with pytest.raises(TypeError, match="without a target"):
         tx.update(PARAMS, restore(tmp_path / "state", None))
+
+
+def test_the_whole_recipe_resumes_from_orbax_within_a_sum(tmp_path):
+    tx = optax_sign.accumulated(WRAPPERS["guarded"], 2)
+    grads = {"w": normal(3, 2, 3)}
+    saved = train(tx, PARAMS, grads)
+    save(tmp_path / "run", saved)
+    params, state = restore(tmp_path / "run", (saved[0], tx.init(PARAMS)))
+    assert_identical(
+        train(tx, params, grads, state), train(tx, saved[0], grads, saved[1])
+    )

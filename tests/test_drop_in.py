@@ -162,11 +162,18 @@ OURS = [
 @pytest.mark.parametrize("name", SETUPS)
 @pytest.mark.parametrize(
     ("rule", "fmt", "dtype"),
-    [("optax", "", "float32"), ("in_float32", "", "bfloat16"), *OURS],
+    [
+        ("optax", "", "float32"),
+        ("in_float32", "", "bfloat16"),
+        ("recipe", "", "bfloat16"),
+        *OURS,
+    ],
 )
 def test_setup(name, rule, fmt, dtype):
     peer = optax.adamax(0.1)
     others = {"optax": peer, "in_float32": optax_sign.in_float32(peer)}
+    guarded = optax_sign.guarded(make("adamax"), 1.0)
+    others["recipe"] = optax_sign.accumulated(guarded, 1)
     tx = others.get(rule) or make(rule, fmt, weight_decay=0.1, mask=lambda p: True)
     results = jax.tree.leaves(SETUPS[name](tx, jnp.zeros((4, 8), dtype)))
     assert results

@@ -9,12 +9,26 @@ from flax import linen as nn
 from flax.training.train_state import TrainState
 
 import optax_sign
-from tests.helpers import assert_identical, every_state, make, normal
+from tests.helpers import KINDS, assert_identical, make, normal
 
 X = normal(32, 4)
 Y = X @ normal(4, 2, seed=1)
 STEPS = 60
 pytestmark = pytest.mark.usefixtures("lenient")
+
+# Every kind of state, and the whole recipe.
+every_state = pytest.mark.parametrize(("rule", "fmt"), [*KINDS, ("recipe", "8bit")])
+
+
+def build(rule, fmt, **options):
+    if rule != "recipe":
+        return make(rule, fmt, 0.05, weight_decay=1e-3, **options)
+    tx = make("adamax", fmt, 0.1, weight_decay=1e-3, **options)
+    return optax_sign.accumulated(optax_sign.guarded(tx, 1.0), 2)
+
+
+def steps_of(rule):
+    return STEPS // 2 if rule == "recipe" else STEPS
 
 
 def squared_error(prediction):
@@ -25,7 +39,7 @@ def optimizer(rule, fmt):
     def matrices(params):
         return jax.tree.map(lambda p: p.ndim > 1, params)
 
-    return make(rule, fmt, 0.05, weight_decay=1e-3, mask=matrices)
+    return build(rule, fmt, mask=matrices)
 
 
 def assert_trained(losses, traces):
@@ -59,7 +73,7 @@ def test_linen_with_boxed_bfloat16_params(rule, fmt):
         losses.append(loss)
     assert_trained(losses, traces)
     specs = nn.get_partition_spec(state)
-    assert specs.opt_state[1] == specs.params
+    assert specs.opt_state[2 if rule == "recipe" else 1] == specs.params
 
 
 @every_state
@@ -78,12 +92,12 @@ def test_nnx(rule, fmt):
 
     losses, agreements = zip(*(step(model, opt) for _ in range(STEPS)), strict=True)
     assert_trained(losses, traces)
-    assert agreements[0] == 1
+    assert agreements[rule == "recipe"] == 1
     moments, before = (
         optax_sign.get_moments(opt.opt_state),
         jax.tree.leaves(opt.opt_state),
     )
-    assert int(moments.count) == STEPS
+    assert int(moments.count) == steps_of(rule)
     opt.opt_state = optax_sign.set_moments(opt.opt_state, moments)
     assert_identical(jax.tree.leaves(opt.opt_state), before)
     step(model, opt)
@@ -100,7 +114,7 @@ class Model(eqx.Module):
 def test_equinox_with_functions_integers_and_keys(rule, fmt):
     key = jax.random.key(0)
     model = Model(eqx.nn.MLP(4, 2, 16, 1, key=key), jnp.int32(7), key)
-    tx, traces, losses = make(rule, fmt, 0.05, weight_decay=1e-3), [], []
+    tx, traces, losses = build(rule, fmt), [], []
     state = tx.init(eqx.filter(model, eqx.is_array))
 
     @eqx.filter_jit
@@ -117,7 +131,7 @@ def test_equinox_with_functions_integers_and_keys(rule, fmt):
         losses.append(loss)
     assert_trained(losses, traces)
     assert model.calls == 7
-    assert optax.tree.get(state, "count") == STEPS
+    assert optax.tree.get(state, "count") == steps_of(rule)
 
 
 def test_equinox_module_as_a_mask():
