@@ -3,7 +3,7 @@
 from optax_sign import ops, schedules
 from optax_sign._accumulated import AccumulatedState, accumulated
 from optax_sign._guarded import GuardedState, guarded
-from optax_sign._layerwise import layerwise_step
+from optax_sign._layers.step import layerwise_step
 from optax_sign._moments import Moments, get_moments, set_moments, sign_agreement
 from optax_sign._optimizers import (
     adamax,

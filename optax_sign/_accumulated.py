@@ -109,7 +109,7 @@ def accumulated(
             if params is not None:
                 axes = _jaxprs.named_axes(run, (updates, state))
                 result, _ = landed(
-                    result, params, tree(_Leaf.as_given), steps, seed, axes
+                    result, params, tree(_Leaf.as_given), steps, seed, extra_args, axes
                 )
             return result, inner_state
 

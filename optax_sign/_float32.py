@@ -1,7 +1,7 @@
 """Trees of half-precision arrays on their way to float32, and back."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _rounding, _step, _trees, _xla
+from optax_sign import _checks, _part, _rounding, _step, _trees, _xla
 
 
 def widened(tree: Any) -> Any:
@@ -29,6 +29,7 @@ def landed(
     grads: optax.Updates,
     count: Array,
     seed: Any,
+    extra_args: Mapping[str, Any],
     axes: tuple[Hashable, ...] = (),
 ) -> tuple[optax.Updates, Array]:
     """`steps`, with those of half-precision weights rounded, and the next count.
@@ -44,17 +45,19 @@ def landed(
         )
         if _step.is_half(p) and not _trees.is_absent(u)
     }
-    done, count = _land(half, count, seed, axes, _checks.enabled())
+    layer = _part.among(extra_args).layer
+    done, count = _optax_sign_land(half, count, seed, layer, axes, _checks.enabled())
     for i, update in done.items():
         leaves[i] = update
     return jax.tree.unflatten(treedef, leaves), count
 
 
 @functools.partial(jax.jit, static_argnames=("axes", "checking"))
-def _land(
+def _optax_sign_land(
     half: dict[tuple[int, str], Any],
     count: Array,
     seed: Array,
+    layer: Array | None,
     axes: tuple[Hashable, ...],
     checking: bool,
 ) -> tuple[dict[int, Array], ArrayLike]:
@@ -71,7 +74,10 @@ def _land(
     dither, firsts = _xla.precomputed(
         lambda: (
             _rounding.Dither.draw(count, _rounding.CHAIN_STREAM, seed),
-            [_rounding.first_position(i) for i, _ in half],
+            [
+                _rounding.first_position(i, p, layer)
+                for (i, _), (_, p, _) in half.items()
+            ],
         ),
         [p for _, p, _ in half.values()],
     )

@@ -9,7 +9,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _jaxprs, _norm, _step, _trees, _xla
+from optax_sign import _checks, _jaxprs, _norm, _part, _step, _trees, _xla
 from optax_sign._float32 import landed, widened
 from optax_sign._gate import Gate
 from optax_sign._kernel import Verdict
@@ -79,9 +79,11 @@ def guarded(
         norm, skipped, applied = map(_trees.unboxed, state[:3])
         limit = max_norm(applied) if callable(max_norm) else max_norm
         step = guarded_step(
-            inner, updates, state.inner_state, params, limit, extra_args
+            inner, updates, state.inner_state, widened(params), limit, extra_args
         )
-        steps, _ = landed(step.updates, params, updates, applied, seed, step.axes)
+        steps, _ = landed(
+            step.updates, params, updates, applied, seed, extra_args, step.axes
+        )
         skipped, applied = _counted(step.live, skipped, applied)
         norm = step.norm.astype(norm.dtype)
         return steps, GuardedState(norm, skipped, applied, step.state)
@@ -105,14 +107,16 @@ def guarded_step(
     max_norm: ArrayLike | None,
     extra_args: dict[str, Any],
 ) -> GuardedStep:
-    """One step of `tx` in float32, clipped or skipped."""
-    squares = _norm.squares(grads, params, extra_args.get("rows"))
+    """One step of `tx`, on a clipped gradient in float32 at least, or none."""
+    squares = _part.among(extra_args).squares_for(grads)
+    if squares is None:
+        squares = _norm.squares(grads, params, extra_args.get("rows"))
     norm, verdict, clipped = _clip(_trees.floats(grads), squares, max_norm)
     clipped = _trees.filled(clipped, grads)
 
     def step() -> tuple[optax.Updates, optax.OptState]:
         gate = Gate(verdict, clipped, grads)
-        result = gate.update(tx, clipped, state, widened(params), **extra_args)
+        result = gate.update(tx, clipped, state, params, **extra_args)
         return gate.choose(state, *result)
 
     # If `tx` averages over replicas, then one's bad gradient must stop them all.

@@ -54,17 +54,22 @@ def dtype_for(tree: Any) -> np.dtype:
     return jnp.finfo(_checks.widest(jnp.float32, *dtypes)).dtype
 
 
-def squares(grads: Any, params: Any, rows: Any = None) -> Array:
+def squares(
+    grads: Any, params: Any, rows: Any = None, dtype: np.dtype | None = None
+) -> Array:
     """The sum of all squares, in three parts, one per scale. Those of trees add up."""
     weights = _trees.aligned("params", params, grads)
     weights = [p if _trees.is_float(p) else None for p in weights]
-    return _squares(grads, weights, _rows.as_ids(rows, grads), _checks.enabled())
+    dtype = dtype_for(grads) if dtype is None else dtype
+    return _squares(grads, weights, _rows.as_ids(rows, grads), dtype, _checks.enabled())
 
 
-@functools.partial(jax.jit, static_argnames="checking")
-def _squares(grads: Any, weights: list[Any], rows: Any, checking: bool) -> Array:
+@functools.partial(jax.jit, static_argnames=("dtype", "checking"))
+def _squares(
+    grads: Any, weights: list[Any], rows: Any, dtype: np.dtype, checking: bool
+) -> Array:
     groups: dict[Any, list[Array]] = {}
-    dtype, rows = dtype_for(grads), _trees.spread("rows", rows, grads)
+    rows = _trees.spread("rows", rows, grads)
     for (name, g), p, ids in zip(
         _trees.named(grads).items(), weights, rows, strict=True
     ):

@@ -75,9 +75,15 @@ def top_bits(g: Array) -> Array:
     return to_bits(lax.stop_gradient(g).astype(jnp.float32)) >> 13
 
 
-def first_position(leaf: int) -> ArrayLike:
-    """Strides of the golden ratio spread the leaves' positions evenly."""
-    return uint32(leaf * 0x9E3779B9)
+def first_position(leaf: int, p: Any, layer: Array | None) -> ArrayLike:
+    """That of a leaf's first element, or of the `layer` of it that `p` is.
+
+    Strides of the golden ratio spread the leaves' positions evenly.
+    """
+    first = uint32(leaf * 0x9E3779B9)
+    if layer is None or p is None:
+        return first
+    return first + layer.astype(jnp.uint32) * uint32(p.size)
 
 
 def uint32(size: Any) -> ArrayLike:

@@ -38,6 +38,7 @@ class Inputs:
     params: list[Array | None]  # One for each leaf of the state's trees.
     hyper: dict[str, Any]  # With the schedules' values at this step.
     seed: ArrayLike
+    layer: Array | None  # If each leaf is one layer of a stack, its index.
     verdict: Verdict | None
     plan: Plan = dataclasses.field(metadata={"static": True})
     decays: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
@@ -78,7 +79,10 @@ class Step:
 
         def dithers_and_positions() -> Any:
             streams = _rounding.STATE_STREAM, _rounding.WEIGHT_STREAM
-            firsts = [_rounding.first_position(i) for i in range(len(params))]
+            firsts = [
+                _rounding.first_position(i, p, inputs.layer)
+                for i, p in enumerate(params)
+            ]
             return [Dither.draw(count, s, inputs.seed) for s in streams], firsts
 
         named = _trees.stored(self.format, inputs.state)

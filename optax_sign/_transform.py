@@ -1,6 +1,7 @@
 """The one lift of a rule to an optax `GradientTransformation`."""
 
 import dataclasses
+import functools
 import numbers
 from typing import Any
 
@@ -10,7 +11,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _rows, _step, _storage, _trees, _xla
+from optax_sign import _checks, _part, _rows, _step, _storage, _trees, _xla
 from optax_sign._gate import Gate
 from optax_sign._kernel import Verdict
 from optax_sign._rules import Rule
@@ -75,16 +76,23 @@ class Optimizer:
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
         rows = _rows.as_ids(rows, _trees.first_tree(self.plan.format, state))
+        inputs = functools.partial(
+            self.inputs, state, params, _part.among(extra_args).layer
+        )
         if not (gate := optax_sign_gate):
-            return _update(self.inputs(state, params), updates, rows)
+            return _optax_sign_update(inputs(None), updates, rows)
         updates, verdict, is_computed = gate.open(updates)
         with _xla.fusing(is_computed or _xla.fusing.value):
-            result = _update(self.inputs(state, params, verdict), updates, rows)
+            result = _optax_sign_update(inputs(verdict), updates, rows)
         gate.vouch(self.plan.format.trees, state, *result)
         return result
 
     def inputs(
-        self, state: Any, params: optax.Params | None, verdict: Verdict | None = None
+        self,
+        state: Any,
+        params: optax.Params | None,
+        layer: Array | None,
+        verdict: Verdict | None,
     ) -> Inputs:
         """Schedules and masks run here, where an eager caller's values are concrete."""
         tree = _trees.first_tree(self.plan.format, state)
@@ -105,7 +113,15 @@ class Optimizer:
                 decays = tuple(map(bool, _trees.spread("mask", mask, tree)))
         hyper, checking = self._hyper_at(state.count), _checks.enabled()
         return Inputs(
-            state, weights, hyper, self.seed, verdict, self.plan, decays, checking
+            state,
+            weights,
+            hyper,
+            self.seed,
+            layer,
+            verdict,
+            self.plan,
+            decays,
+            checking,
         )
 
     def _hyper_at(self, count: Array) -> dict[str, Any]:
@@ -116,10 +132,13 @@ class Optimizer:
 
 
 @jax.jit
-def _update(
+def _optax_sign_update(
     inputs: Inputs, grads: optax.Updates, rows: Any
 ) -> tuple[optax.Updates, optax.OptState]:
-    """Steps all leaves. The checks run while tracing, so a repeat costs nothing."""
+    """Steps all leaves. The checks run while tracing, so a repeat costs nothing.
+
+    `_jaxprs` knows it by the start of its name.
+    """
     step, done, dense = Step(inputs), {}, {}
     grads = map(_trees.value, _trees.aligned("updates", grads, step.tree))
     rows = map(_trees.value, _trees.spread("rows", rows, step.tree))

@@ -8,7 +8,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _jaxprs, _step, _xla
+from optax_sign import _checks, _jaxprs, _part, _step, _xla
 from optax_sign._float32 import landed, widened
 
 
@@ -60,6 +60,7 @@ def in_float32(
         _checks.params_given("in_float32", params)
         _checks.wrapper_state("in_float32", state, InFloat32State)
         wide_grads, wide_params = widened((updates, params))
+        extra_args = _part.passed_on(extra_args, updates, wide_grads)
 
         def step() -> tuple[optax.Updates, optax.OptState]:
             with _xla.fusing(any(map(_step.is_half, jax.tree.leaves(updates)))):
@@ -70,7 +71,9 @@ def in_float32(
         steps, inner_state = step()
         rounds = any(map(_step.is_half, jax.tree.leaves(params)))
         axes = _jaxprs.named_axes(step, (updates, state)) if rounds else ()
-        steps, count = landed(steps, params, updates, state.roundings, seed, axes)
+        steps, count = landed(
+            steps, params, updates, state.roundings, seed, extra_args, axes
+        )
         return steps, InFloat32State(count, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -108,7 +111,7 @@ def round_stochastically(seed: ArrayLike = 0) -> optax.GradientTransformationExt
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
         _checks.params_given("round_stochastically", params)
-        steps, count = landed(updates, params, updates, state.count, seed)
+        steps, count = landed(updates, params, updates, state.count, seed, extra_args)
         return steps, RoundingState(count)
 
     return optax.GradientTransformationExtraArgs(init, update)

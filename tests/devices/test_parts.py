@@ -1,5 +1,7 @@
 """The steps of rows and of layers, on a mesh."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,9 +10,10 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from optax_sign import layerwise_step
+from optax_sign import guarded, layerwise_step
 from tests.devices.test_meshes import assert_sharded_like, mesh_of
-from tests.helpers import make, normal
+from tests.helpers import assert_identical, make, normal
+from tests.test_layerwise import PARAMS, SGD, X, plain_step, tied
 from tests.test_rows import step
 
 every_mesh = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -44,9 +47,9 @@ def test_rows(kind, fmt, table, batch):
 
 
 @every_mesh
-@pytest.mark.parametrize("max_norm", [None, 0.01])
-def test_layers(kind, max_norm):
-    def loss(params, x, scan):
+@pytest.mark.parametrize(("max_norm", "parts"), [(None, 1), (0.01, 2)])
+def test_layers(kind, max_norm, parts):
+    def loss(params, x):
         def layer(x, w):
             sharding = (
                 jax.typeof(x).sharding if any(jax.typeof(x).sharding.spec) else None
@@ -55,14 +58,14 @@ def test_layers(kind, max_norm):
                 None
             ], None
 
-        return (scan(layer, x, params["w"])[0] ** 2).mean()
+        return (jax.lax.scan(layer, x, params["w"])[0] ** 2).mean()
 
     tx, params, x = (
         make("addsign", "16bit"),
         {"w": normal(3, 8, 8), "gain": normal(8)},
         normal(4, 8),
     )
-    run = jax.jit(layerwise_step(tx, loss, max_norm=max_norm))
+    run = jax.jit(layerwise_step(tx, loss, max_norm=max_norm, micro_batches=parts))
     want = run(params, tx.init(params), x)
     gain = P("y") if kind == AxisType.Auto else P()
     with jax.set_mesh(mesh_of(kind)):
@@ -73,8 +76,8 @@ def test_layers(kind, max_norm):
 
 
 def test_state_that_is_sharded_over_its_layers_is_refused():
-    def loss(w, scan):
-        return scan(lambda c, w: (c + w.sum(), None), 0.0, w)[0]
+    def loss(w):
+        return jax.lax.scan(lambda c, w: (c + w.sum(), None), 0.0, w)[0]
 
     tx, w = make("adamax"), normal(2, 4)
     with (
@@ -82,3 +85,41 @@ def test_state_that_is_sharded_over_its_layers_is_refused():
         pytest.raises(ValueError, match="another axis"),
     ):
         jax.jit(layerwise_step(tx, loss))(w, tx.init(jax.device_put(w, P("x"))))
+
+
+@pytest.mark.parametrize("how", ["pmap", "unchecked", "checked"])
+def test_axis_name_keeps_replicas_identical(how, lenient):
+    tx = guarded(SGD, 0.01)
+    args = PARAMS, jax.device_get(tx.init(PARAMS))
+    step = layerwise_step(tx, tied, axis_name="x")
+    if how == "pmap":
+        got = jax.pmap(lambda x: step(*args, x)[:2], "x")(X.reshape(2, 3, 8))
+    else:
+        got = jax.jit(
+            jax.shard_map(
+                lambda args, x: jax.tree.map(lambda y: y[None], step(*args, x)[:2]),
+                mesh=mesh_of(),
+                in_specs=(P(), P("x")),
+                out_specs=P("x"),
+                check_vma=how == "checked",
+            )
+        )(args, X)
+    first, second = (jax.tree.map(lambda x, i=i: np.asarray(x)[i], got) for i in (0, 1))
+    assert_identical(first, second)
+    want = jax.jit(plain_step(tx, tied))(*args, X)[:2]
+    chex.assert_trees_all_close(first, want, rtol=1e-5, atol=1e-7)
+
+
+def test_max_norm_is_global_over_the_shards_of_a_shard_map():
+    def loss(w, x, total=lambda x: x):
+        return total(jax.lax.scan(lambda x, w: (x * w, None), x, w)[0].sum())
+
+    def local(w, x):
+        summed = functools.partial(loss, total=lambda x: jax.lax.psum(x, "y"))
+        return layerwise_step(SGD, summed, max_norm=0.01)(w, SGD.init(w), x)[0]
+
+    specs = dict(in_specs=(P(None, "y"), P("y")), out_specs=P(None, "y"))
+    w, x = normal(3, 8), normal(8, seed=1)
+    got = jax.jit(jax.shard_map(local, mesh=mesh_of(), **specs))(w, x)
+    want = plain_step(SGD, loss, max_norm=0.01)(w, SGD.init(w), x)[0]
+    np.testing.assert_allclose(got, want, 1e-6)

@@ -1,0 +1,152 @@
+"""A loss's forward pass, and backward passes that hand over one layer at a time."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import keystr
+
+from optax_sign import _checks, _jaxprs, _program, _trees
+from optax_sign._layers import batches
+from optax_sign._layers.batches import Batches
+from optax_sign._layers.plan import plan
+from optax_sign._layers.stages import Gradients, Layers, Segment, Visit
+from optax_sign._program import Program, Values
+
+
+class Options(NamedTuple):
+    has_aux: bool
+    micro_batches: int
+    axis_name: Hashable | None
+
+
+class Passes:
+    """Making it runs `loss(weights, *args, **kwargs)`. `result` is what that gave."""
+
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        weights: Values,
+        args: Any,
+        kwargs: Any,
+        options: Options,
+    ) -> None:
+        self.weights, self.axis_name = weights.keys(), options.axis_name
+        size = options.micro_batches
+        program, treedef, split = _traced(loss, weights, args, kwargs, options)
+        stages, last = plan(program, weights.keys(), Batches(size, split.keys()))
+        self.scans = [stage for stage in stages if isinstance(stage, Layers)]
+        self.values = program.constants | weights | split
+        self.saved: list[tuple[Segment | Layers, Any]] = []
+        active = {*weights}  # What has a derivative by the weights.
+        for stage in stages:
+            results, more, saved = stage.forward(self.values, active)
+            self.values |= results
+            active |= more
+            self.saved.append((stage, saved))
+
+        value, self.zero = program.outputs[0], _jaxprs.zeros(program.types[0])
+        seed = lax.broadcast(self.zero + 1 / size, [size] if size > 1 else [])
+        self.cotangents, results = last.both_ways(self.values, active, {value: seed})
+        if size > 1:
+            outputs = [results[value].mean(), *map(results.get, program.outputs[1:])]
+        else:
+            outputs = list(map(results.get, program.outputs))
+        self.result = jax.tree.unflatten(treedef, outputs)
+
+    def backward[T](
+        self, visitor: Callable[[Layers], tuple[Visit[T], T]]
+    ) -> tuple[list[T], Values]:
+        """What came of each scan's visits, and the gradients of the other weights."""
+        cotangents, visited = dict(self.cotangents), []
+        for stage, saved in reversed(self.saved):
+            new: Iterable[tuple[int, Array]]
+            if isinstance(stage, Layers):
+                visit, start = visitor(stage)
+                end, new = stage.backward(
+                    saved, cotangents, self._averaging(visit), start
+                )
+                visited.append(end)
+            else:
+                new = stage.backward(self.values, saved, cotangents).items()
+            for v, d in new:
+                cotangents[v] = cotangents[v] + d if v in cotangents else d
+        return visited, self._averaged(
+            {i: cotangents[i] for i in self.weights if i in cotangents}
+        )
+
+    def _averaging[T](self, visit: Visit[T]) -> Visit[T]:
+        def averaging(loop: T, n: Array, gradients: Gradients) -> tuple[T, Any]:
+            def averaged(weights: Values) -> tuple[Values, Any]:
+                grads, more = gradients(weights)
+                return self._averaged(grads), more
+
+            return visit(loop, n, averaged)
+
+        return averaging
+
+    def _averaged(self, grads: Values) -> Values:
+        """The mean over the replicas of `axis_name`."""
+        names = self.axis_name
+        for name in (
+            () if names is None else names if isinstance(names, tuple) else [names]
+        ):
+            # If JAX knows that the losses differ and a weight does not, it has summed.
+            is_summed = name in _jaxprs.varying_axes(self.zero)
+            grads = {
+                i: g / lax.axis_size(name)
+                if is_summed and name not in _jaxprs.varying_axes(g)
+                else lax.pmean(g, name)
+                for i, g in grads.items()
+            }
+        return grads
+
+
+def _traced(
+    loss: Callable[..., Any], weights: Values, args: Any, kwargs: Any, options: Options
+) -> tuple[Program, Any, Values]:
+    """`loss` of one micro-batch, its result's structure, and what each one has alone.
+
+    The program's inputs are numbered as the weights are, and then as the arguments.
+    """
+    size, first = options.micro_batches, max(weights, default=-1) + 1
+    paths, treedef = jax.tree.flatten_with_path((args[:1], args[1:], kwargs))
+    leaves, batch, keys = {}, {}, {}
+    for i, (path, x) in enumerate(paths, first):
+        leaves[i] = x
+        if path[0].idx == 0 and isinstance(x, _checks.ARRAY):
+            batch[i] = (
+                x if size == 1 else batches.split_batch(keystr(path[2:]), x, size)
+            )
+        elif size > 1 and batches.may_be_a_key(x):
+            keys[i] = jnp.asarray(x)
+    if size > 1 and not batch:
+        raise ValueError(
+            "micro_batches needs arrays to split: step(params, state, batch)."
+        )
+    inputs = weights | Batches(size, batch.keys()).first(batch) | keys
+
+    def fn(given: Values) -> Any:
+        arguments = (given[i] if i in inputs else x for i, x in leaves.items())
+        batch, rest, named = jax.tree.unflatten(treedef, arguments)
+        result = loss({i: given[i] for i in weights}, *batch, *rest, **named)
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        value = result[0] if is_pair else result
+        if (
+            is_pair != options.has_aux
+            or getattr(value, "shape", None) != ()
+            or not _trees.is_float(value)
+        ):
+            raise TypeError(
+                "loss must return a float scalar, or (scalar, aux) if has_aux is True."
+            )
+        return result
+
+    gaps = dict.fromkeys(range(first + len(paths)), 0)
+    program, shapes = _program.trace(fn, gaps | inputs)
+    for i, x in keys.items():
+        is_key = x.dtype != "uint32" or program.takes_as_a_key(i)
+        batch[i] = batches.split_key(x, size) if is_key else lax.broadcast(x, [size])
+    return program, jax.tree.structure(shapes), batch
