@@ -152,16 +152,19 @@ class _Leaf(NamedTuple):
         if not _trees.is_float(self.mean):
             return None if self.mean is None else _step.no_update(self.p, self.mean)
         given = [_trees.value(x) for x in (self.g, self.p) if x is not None]
-        return jnp.zeros_like(self.mean, _step.update_dtype(*given or [self.mean]))
+        dtype = _step.update_dtype(*given or [self.mean])
+        return jnp.zeros_like(self.mean, jax.dtypes.canonicalize_dtype(dtype))
 
 
 def _waiting(zeros: tuple[Any, Any], state: optax.OptState) -> tuple[Any, Any]:
     """No updates and the old `state`, but of the very types that a step gives."""
+
+    def old(like: Array, x: Array) -> Array:
+        is_key = like.dtype == jax.dtypes.float0
+        return x if is_key else _gate.select(False, like, x)
+
     new, treedef = jax.tree.flatten(zeros[1])
-    pairs = zip(new, jax.tree.leaves(state), strict=True)
-    return zeros[0], jax.tree.unflatten(
-        treedef, [_gate.select(False, *x) for x in pairs]
-    )
+    return zeros[0], jax.tree.unflatten(treedef, map(old, new, jax.tree.leaves(state)))
 
 
 @functools.partial(jax.jit, static_argnames="checking")

@@ -1,6 +1,7 @@
 """Questions that a jaxpr answers. Its details differ between versions of JAX."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from typing import Any
 
@@ -86,6 +87,12 @@ def mixes_symbolic_axes(closed: Any) -> str | None:
     return next((e.primitive.name for e in operations(live.eqns) if _mixes(e)), None)
 
 
+def arithmetic(closed: Any) -> Counter[str]:
+    """How many sums and products there are, whatever their shapes."""
+    names = (eqn.primitive.name for eqn in operations(closed.jaxpr.eqns))
+    return Counter(name for name in names if name in ("add", "sub", "mul", "div"))
+
+
 def operations(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
     """These equations, with each call or loop replaced by what it holds."""
     for eqn in eqns:
@@ -114,6 +121,8 @@ def _mixes(eqn: JaxprEqn) -> bool:
     if name in ("dim_as_value", "scan") or any(
         symbols(v) != [*given] for v in eqn.outvars
     ):
+        return True
+    if given and name.startswith(("scatter", "dynamic_update_slice")):
         return True
     if name.startswith("cum") or name in ("rev", "sort"):
         axes = jax.tree.leaves(

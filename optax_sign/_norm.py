@@ -1,5 +1,6 @@
 """A gradient's global norm, right at any magnitude and on any mesh."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -58,7 +59,9 @@ def squares(
     grads: Any, params: Any, rows: Any = None, dtype: np.dtype | None = None
 ) -> Array:
     """The sum of all squares, in three parts, one per scale. Those of trees add up."""
-    weights = _trees.aligned("params", params, grads)
+    weights = _trees.aligned("params", None, grads)
+    with contextlib.suppress(ValueError):  # They differ under `optax.lookahead`.
+        weights = _trees.aligned("params", params, grads)
     weights = [p if _trees.is_float(p) else None for p in weights]
     dtype = dtype_for(grads) if dtype is None else dtype
     return _squares(grads, weights, _rows.as_ids(rows, grads), dtype, _checks.enabled())

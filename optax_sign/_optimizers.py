@@ -24,6 +24,7 @@ def adamax(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     *,
+    nesterov: bool = False,
     caution: ScalarOrSchedule | None = None,
     state_format: StateFormat = "full",
     rounding: Rounding = "stochastic",
@@ -45,6 +46,9 @@ def adamax(
         b2: Decay of the peak `v`, in [0, 1].
         eps: Added to `v` outside the max. Optax and PyTorch add it inside, so
             their denominator is smaller by at most `eps`.
+        nesterov: Looks one step ahead, as in `optax.nadam`: `m / (1 - b1**t)` becomes
+            `b1 * m / (1 - b1**(t+1)) + (1 - b1) * g / (1 - b1**t)`. The state is the
+            same without it.
         caution: In [0, 1]; True is 1. Multiplies the step by AddSign's factor,
             `1 + caution * sign(g) * sign(m)`. The state is the same without it.
         state_format: "full", "16bit" or "8bit": 8, 4 or 2 bytes per parameter.
@@ -61,7 +65,7 @@ def adamax(
     """
     hyper = dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps)
     return lift(
-        _rules.adamax, ADAMAX, hyper, state_format, seed, rounding, caution=caution
+        _adamax(nesterov), ADAMAX, hyper, state_format, seed, rounding, caution=caution
     )
 
 
@@ -73,6 +77,7 @@ def adamaxw(
     weight_decay: ScalarOrSchedule | None = 1e-4,
     mask: Any = None,
     *,
+    nesterov: bool = False,
     caution: ScalarOrSchedule | None = None,
     state_format: StateFormat = "full",
     rounding: Rounding = "stochastic",
@@ -97,7 +102,7 @@ def adamaxw(
     """
     hyper = dict(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps)
     return lift(
-        _rules.adamax,
+        _adamax(nesterov),
         ADAMAX,
         hyper,
         state_format,
@@ -206,6 +211,7 @@ def scale_by_adamax(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     *,
+    nesterov: bool = False,
     caution: ScalarOrSchedule | None = None,
     state_format: StateFormat = "full",
     seed: ArrayLike = _ZERO,
@@ -220,7 +226,7 @@ def scale_by_adamax(
         [ 1. -1.]
     """
     hyper = dict(b1=b1, b2=b2, eps=eps)
-    return lift(_rules.adamax, ADAMAX, hyper, state_format, seed, caution=caution)
+    return lift(_adamax(nesterov), ADAMAX, hyper, state_format, seed, caution=caution)
 
 
 def scale_by_addsign(
@@ -267,3 +273,9 @@ def scale_by_powersign(
     """
     hyper = dict(b1=b1, base=base, sign_decay=sign_decay)
     return lift(_rules.powersign, MOMENTUM, hyper, state_format, seed)
+
+
+def _adamax(nesterov: bool) -> _rules.Rule:
+    if not isinstance(nesterov, bool | np.bool_):
+        raise TypeError(f"nesterov must be True or False; got {nesterov!r}.")
+    return _rules.nesterov_adamax if nesterov else _rules.adamax

@@ -15,6 +15,7 @@ class Part(NamedTuple):
     layer: Array | None = None  # Its index, which gives it rounding noise of its own.
     squares: Array | None = None  # Those of the whole gradient, for its norm.
     grads: Any = None  # The part of that gradient which `update` was given.
+    masks: list[Any] | None = None  # Our optimizers add theirs, to be checked.
 
     def squares_for(self, grads: Any) -> Array | None:
         """`squares`, unless a link has changed the gradient or picked from it."""

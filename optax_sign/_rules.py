@@ -44,6 +44,16 @@ class LeafMoments(NamedTuple):
         is_zero = (denominator == 0) & (eps < jnp.finfo(eps.dtype).tiny)
         return jnp.where(is_zero, 0, self.m) / jnp.where(is_zero, 1, denominator)
 
+    def mixed_ratio(self, a: Array, b: Array, g: Array, eps: Array) -> Array:
+        """`(a * m + b * g) / (v + eps)`, where `g` is the newest gradient."""
+        if self.stored_ratio is None:
+            return LeafMoments(a * self.m + b * g, self.v).ratio(eps)
+        # A stored `v` is below `abs(g)` by its rounding at most, unless out of range.
+        fresh = LeafMoments(g, self.v).ratio(eps)
+        return a * self.stored_ratio + b * _xla.maximum(
+            -1.125, _xla.minimum(1.125, fresh)
+        )
+
 
 class Formula(NamedTuple):
     """The two halves of a step. The new moments are stored in between."""
@@ -65,21 +75,32 @@ def adamax(
 ) -> Formula:
     """Kingma & Ba, section 7.1: `m / (1 - b1**t) / (v + eps)`.
 
-    Without `t`, the bias is the caller's to correct. Caution is `1 + caution * s`.
+    Without `t`, the bias is the caller's to correct.
     """
     size = scale if t is None else scale / bias_correction(b1, t)
+    factor = cautious(size, caution)
+    return Formula(
+        momentum_and_peak(b1, b2), lambda new, g: factor(new, g) * new.ratio(eps)
+    )
 
-    def accumulate(old: LeafMoments, g: Array) -> LeafMoments:
-        b1_m, b2_v = old.decayed(b1, b2)
-        return LeafMoments(m=b1_m + (1 - b1) * g, v=_xla.maximum(b2_v, abs(g)))
+
+def nesterov_adamax(
+    scale: Array,
+    t: Array,
+    b1: Array,
+    b2: Array,
+    eps: Array,
+    caution: Array | None = None,
+) -> Formula:
+    """Dozat: `(b1 * m / (1 - b1**(t+1)) + (1 - b1) * g / (1 - b1**t)) / (v + eps)`."""
+    of_m, of_g = b1 / bias_correction(b1, t + 1), (1 - b1) / bias_correction(b1, t)
+    # The two add up to 1.5 at first. Halved, they cannot make a large `g` overflow.
+    a, b, factor = of_m / 2, of_g / 2, cautious(2 * scale, caution)
 
     def update(new: LeafMoments, g: Array) -> Array:
-        if caution is None:
-            return size * new.ratio(eps)
-        s = jnp.where(g == 0, 0, agreement(new, g))
-        return addsign_factor(size, 1, caution)(s) * new.ratio(eps)
+        return factor(new, g) * new.mixed_ratio(a, b, g, eps)
 
-    return Formula(accumulate, update)
+    return Formula(momentum_and_peak(b1, b2), update)
 
 
 def addsign(
@@ -100,6 +121,26 @@ def powersign(
 
 def momentum(b1: Array) -> Callable[[LeafMoments, Array], LeafMoments]:
     return lambda old, g: LeafMoments(b1 * old.m + (1 - b1) * g)
+
+
+def momentum_and_peak(
+    b1: Array, b2: Array
+) -> Callable[[LeafMoments, Array], LeafMoments]:
+    def accumulate(old: LeafMoments, g: Array) -> LeafMoments:
+        b1_m, b2_v = old.decayed(b1, b2)
+        return LeafMoments(m=b1_m + (1 - b1) * g, v=_xla.maximum(b2_v, abs(g)))
+
+    return accumulate
+
+
+def cautious(
+    scale: Array, caution: Array | None
+) -> Callable[[LeafMoments, Array], Array]:
+    """`scale * (1 + caution * s)`, from the new moments and `g`."""
+    if caution is None:
+        return lambda new, g: scale
+    factor = addsign_factor(scale, 1, caution)
+    return lambda new, g: factor(jnp.where(g == 0, 0, agreement(new, g)))
 
 
 def agreement(new: LeafMoments, g: Array) -> Array:

@@ -76,9 +76,7 @@ class Optimizer:
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
         rows = _rows.as_ids(rows, _trees.first_tree(self.plan.format, state))
-        inputs = functools.partial(
-            self.inputs, state, params, _part.among(extra_args).layer
-        )
+        inputs = functools.partial(self.inputs, state, params, _part.among(extra_args))
         if not (gate := optax_sign_gate):
             return _optax_sign_update(inputs(None), updates, rows)
         updates, verdict, is_computed = gate.open(updates)
@@ -91,7 +89,7 @@ class Optimizer:
         self,
         state: Any,
         params: optax.Params | None,
-        layer: Array | None,
+        part: _part.Part,
         verdict: Verdict | None,
     ) -> Inputs:
         """Schedules and masks run here, where an eager caller's values are concrete."""
@@ -111,13 +109,15 @@ class Optimizer:
                 mask = mask(params)
             if mask is not None:
                 decays = tuple(map(bool, _trees.spread("mask", mask, tree)))
+        if part.masks is not None:
+            part.masks.append(decays)
         hyper, checking = self._hyper_at(state.count), _checks.enabled()
         return Inputs(
             state,
             weights,
             hyper,
             self.seed,
-            layer,
+            part.layer,
             verdict,
             self.plan,
             decays,

@@ -28,6 +28,12 @@ def adamax(grads, learning_rate, b1=0.9, b2=0.999, eps=1e-8):
     return -learning_rate * (ratio.T / correction).T
 
 
+def nesterov(grads, learning_rate, b1=0.9, b2=0.999, eps=1e-8):
+    g, t = np.asarray(grads, np.float64), np.arange(1, len(grads) + 1)
+    ahead = b1 * momenta(g, b1).T / (1 - b1 ** (t + 1)) + (1 - b1) * g.T / (1 - b1**t)
+    return -learning_rate * ahead.T / (peaks(g, b2) + eps)
+
+
 def cautious(grads, learning_rate, b1=0.9, caution=1.0, **others):
     factor = 1 + caution * np.sign(np.float64(grads)) * np.sign(momenta(grads, b1))
     return factor * adamax(grads, learning_rate, b1, **others)

@@ -91,6 +91,18 @@ def test_tx_runs_only_when_it_is_due():
     assert calls == [1, 3]
 
 
+def test_a_state_may_hold_keys():
+    tx = accumulated(optax.add_noise(1.0, 0.0, key=0), 2)
+    got, _ = updates_of(tx, np.zeros(4, "f"))
+    assert got[0] == got[2] == 0 and got[1] != got[3]
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpys_float64_is_float32_without_x64():
+    tx, g = accumulated(SGD, 2), np.ones(2)
+    assert tx.update(g, tx.init(g), g)[0].dtype == "float32"
+
+
 def test_complex_and_float64(x64):
     params = [np.zeros((), "complex64"), np.zeros((), "float64")]
     grads = [np.complex64([1j, 2 + 3j]), np.float64([1, 1 + 2**-40])]

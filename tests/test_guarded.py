@@ -210,6 +210,14 @@ def test_a_run_under_way_can_be_wrapped_and_its_moments_set():
     assert guarded(inner).update(params, state, params)[1].applied == 2
 
 
+def test_around_lookahead():
+    tx, params = (
+        guarded(optax.lookahead(SGD, 1, 1.0), 1.0),
+        optax.LookaheadParams(*[{"w": 0.0}] * 2),
+    )
+    assert tx.update({"w": 3.0}, tx.init(params), params)[0].slow == {"w": -1}
+
+
 def test_has_a_derivative():
     def moved(tx, g):
         return tx.update(g, tx.init(g))[0][0]

@@ -337,6 +337,10 @@ def test_the_whole_recipe():
     assert_equals_plain(closes_over_things, tx=tx, micro_batches=2)
 
 
+def has_three_layers(params):
+    return jax.tree.map(lambda p: p.shape[0] == 3, params)
+
+
 def by_leaf(fn):
     return optax.stateless(lambda g, _: jax.tree.map(fn, g))
 
@@ -359,6 +363,9 @@ def by_leaf(fn):
         by_leaf(lambda g: g / g.size),
         by_leaf(lambda g: g.cumsum(0)),
         by_leaf(lambda g: g[::-1]),
+        by_leaf(lambda g: g.at[0].set(0)),
+        optax.adamw(0.1, mask=has_three_layers),
+        make("addsign", weight_decay=0.1, mask=has_three_layers),
         optax.stateless(lambda g, _: optax.tree.scale(g["embed"].max(), g)),
     ],
 )
@@ -370,6 +377,13 @@ def test_an_optimizer_that_couples_layers_is_refused(tx):
 @pytest.mark.parametrize(("loss", "max_norm"), [(scans_twice, 0.01), (tied, 100.0)])
 def test_max_norm_clips_by_the_global_norm(loss, max_norm):
     assert_equals_plain(loss, tx=SIGN, max_norm=max_norm)
+
+
+def test_max_norm_keeps_the_dtypes_of_another_librarys_state():
+    tx, params = optax.adam(0.1), optax.tree.cast(PARAMS, "bfloat16")
+    step, state = layerwise_step(tx, tied, max_norm=1.0), tx.init(params)
+    new = jax.eval_shape(step, params, state, X)
+    chex.assert_trees_all_equal_dtypes(new[:2], (params, state))
 
 
 def test_the_norm_is_float64_in_x64_mode(x64):
@@ -450,9 +464,15 @@ def test_effects_happen_once(parts):
     assert counter[...] == (parts == 1)
 
 
-def test_micro_batches_have_keys_and_aux_of_their_own():
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_micro_batches_have_keys_and_aux_of_their_own(impl, request):
+    request.addfinalizer(
+        lambda: jax.config.update("jax_default_prng_impl", "threefry2x32")
+    )
+    jax.config.update("jax_default_prng_impl", impl)
+
     def loss(params, batch, key, table, *, raw):
-        noise = jax.random.uniform(key), jax.random.uniform(raw[1])
+        noise = jax.random.key_data(key), jax.random.key_data(raw[1])
         return tied(params, batch["x"]), (batch["x"], noise, table)
 
     key, table = jax.random.key(0), np.uint32([[1, 2]])
@@ -462,7 +482,7 @@ def test_micro_batches_have_keys_and_aux_of_their_own():
     assert_allclose(value, tied(PARAMS, X), 1e-5)
     assert_array_equal(aux[0], X.reshape(3, 2, 8))
     for got, source in zip(aux[1], (key, raw[1]), strict=True):
-        want = [jax.random.uniform(jax.random.fold_in(source, i)) for i in range(3)]
+        want = [jax.random.key_data(jax.random.fold_in(source, i)) for i in range(3)]
         assert_array_equal(got, want)
     assert_array_equal(aux[2], [table] * 3)
 
@@ -608,6 +628,9 @@ def test_bad_arguments():
     step, state = layerwise_step(SIGN, tied, micro_batches=4), SIGN.init(PARAMS)
     with pytest.raises(ValueError, match=r"batch\['x'\] has shape \(6, 8\)"):
         step(PARAMS, state, {"x": X})
+    with pytest.raises(TypeError, match="inputs and labels together"):
+        step = layerwise_step(SIGN, lambda p, x, y: tied(p, x * y), micro_batches=2)
+        step(PARAMS, state, X, jnp.array(X))
     with pytest.raises(ValueError, match="needs arrays to split"):
         step(PARAMS, state, 1.0)
     with pytest.raises(TypeError, match=r"state does not fit.*set_moments"):

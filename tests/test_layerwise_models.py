@@ -136,8 +136,7 @@ def test_equinox_with_functions_numbers_and_frozen_leaves(is_ours):
     layers = eqx.filter_vmap(lambda key: eqx.nn.MLP(8, 8, 4, 1, key=key))
     model = Equinox(layers(jax.random.split(KEY, 3)), jnp.ones(8), jnp.int32(7))
     trained = eqx.filter(model, eqx.is_inexact_array)
-    if is_ours:
-        trained = eqx.tree_at(lambda m: m.frozen, trained, None)
+    trained = eqx.tree_at(lambda m: m.frozen, trained, None)
 
     def loss(model, x):
         return jax.vmap(model)(x).var()
@@ -148,7 +147,7 @@ def test_equinox_with_functions_numbers_and_frozen_leaves(is_ours):
     want, *_ = jax.jit(plain)(trained, tx.init(trained), X)
     assert got.layers.activation is model.layers.activation
     assert (got.calls, got.gain) == (7, 2.0)
-    assert np.all(got.frozen == 1) == is_ours
+    assert np.all(got.frozen == 1)
     want = eqx.combine(want, model)
     chex.assert_trees_all_close(
         *(eqx.filter(m, eqx.is_array) for m in (got, want)), atol=1e-6

@@ -98,7 +98,7 @@ def may_be_a_key(x: Any) -> bool:
     """Whether `x` is from `jax.random.key`, or looks like one from `PRNGKey`."""
     if not isinstance(x, _checks.ARRAY):
         return False
-    is_raw = x.dtype == "uint32" and x.shape[-1:] == (2,)
+    is_raw = x.dtype == "uint32" and x.shape[-1:] in [(2,), (4,)]
     return is_raw or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 

@@ -88,20 +88,19 @@ class Passes:
         return averaging
 
     def _averaged(self, grads: Values) -> Values:
-        """The mean over the replicas of `axis_name`."""
+        """The gradients of the mean of the losses along `axis_name`."""
         names = self.axis_name
         for name in (
             () if names is None else names if isinstance(names, tuple) else [names]
         ):
-            # If JAX knows that the losses differ and a weight does not, it has summed.
-            is_summed = name in _jaxprs.varying_axes(self.zero)
-            grads = {
-                i: g / lax.axis_size(name)
-                if is_summed and name not in _jaxprs.varying_axes(g)
-                else lax.pmean(g, name)
-                for i, g in grads.items()
-            }
+            grads = {i: self._mean(name, self.values[i], g) for i, g in grads.items()}
         return grads
+
+    def _mean(self, name: Hashable, weight: Array, g: Array) -> Array:
+        # Where JAX knows what varies along the axis, it has summed over the losses.
+        if name in _jaxprs.varying_axes(self.zero):
+            return g / lax.axis_size(name)
+        return g if name in _jaxprs.varying_axes(weight) else lax.pmean(g, name)
 
 
 def _traced(
@@ -145,7 +144,15 @@ def _traced(
         return result
 
     gaps = dict.fromkeys(range(first + len(paths)), 0)
-    program, shapes = _program.trace(fn, gaps | inputs)
+    try:
+        program, shapes = _program.trace(fn, gaps | inputs)
+    except (TypeError, ValueError) as error:
+        if size > 1:
+            error.add_note(
+                "micro_batches splits each array in the first argument after state, "
+                "and no other. Pass inputs and labels together there, and keys later."
+            )
+        raise
     for i, x in keys.items():
         is_key = x.dtype != "uint32" or program.takes_as_a_key(i)
         batch[i] = batches.split_key(x, size) if is_key else lax.broadcast(x, [size])

@@ -1,6 +1,5 @@
 """A training step that updates each scanned layer during the backward pass."""
 
-import functools
 import numbers
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,13 +9,13 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _norm, _trees
+from optax_sign import _checks, _norm, _transform, _trees
 from optax_sign._guarded import GuardedState, guarded_step
-from optax_sign._layers.optimizer import Sliced, Trees, rebuilt
+from optax_sign._layers.leaves import Optimizer, rebuilt
 from optax_sign._layers.passes import Options, Passes
+from optax_sign._layers.sliced import Sliced
 from optax_sign._layers.stages import Gradients, Layers
 from optax_sign._program import Values
-from optax_sign._transform import Optimizer
 
 
 def layerwise_step(
@@ -63,7 +62,7 @@ def layerwise_step(
     """
     inner = _checks.transformation(tx)
     ours = getattr(tx.update, "__self__", None)
-    if isinstance(ours, Optimizer) and "learning_rate" not in ours.hyper:
+    if isinstance(ours, _transform.Optimizer) and "learning_rate" not in ours.hyper:
         raise TypeError(
             "tx is a scale_by_* direction, which would climb the loss. Pass the "
             "optimizer itself."
@@ -78,26 +77,22 @@ def layerwise_step(
     def step(
         params: optax.Params, state: optax.OptState, *args: Any, **kwargs: Any
     ) -> tuple[optax.Params, optax.OptState, Any]:
-        trees = Trees.of(inner, params, state)
-        weights = {i: p for i, p in trees.params.items() if _trees.is_float(p)}
+        optimizer = Optimizer(inner, params, state)
+        weights = {
+            i: p for i, p in optimizer.whole.params.items() if _trees.is_float(p)
+        }
 
         def of_weights(weights: Values, /, *args: Any, **kwargs: Any) -> Any:
-            return loss(trees.new_params(weights), *args, **kwargs)
+            return loss(optimizer.params(weights), *args, **kwargs)
 
         passes = Passes(of_weights, weights, args, kwargs, options)
-        sliced = Sliced(inner, trees, passes.scans)
         squares = grads = None
         if max_norm is not None or _trees.find(state, [GuardedState]):
             squares, grads = _measured(passes, weights)
-
-        def stepping(scan: Layers) -> Any:
-            return functools.partial(sliced.step_layer, scan, squares), sliced.stacks(
-                scan
-            )
-
-        stacks, same_grads = passes.backward(stepping)
-        new = sliced.step_the_rest(grads or same_grads, squares, stacks)
-        return trees.new_params(new.params), rebuilt(state, new.state), passes.result
+        sliced = Sliced(optimizer, passes.scans, squares)
+        stacks, same_grads = passes.backward(sliced.stepping)
+        new = sliced.finish(stacks, grads or same_grads)
+        return optimizer.params(new.params), rebuilt(state, new.state), passes.result
 
     return step
 
@@ -125,6 +120,7 @@ def _clipping(
     """`guarded(tx, max_norm)`, but with the state of `tx`, and so with its rounding."""
 
     def update(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
-        return guarded_step(tx, grads, state, params, max_norm, extra_args)[:2]
+        step = guarded_step(tx, grads, state, params, max_norm, extra_args)
+        return step.updates, optax.tree.cast_like(step.state, state)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)

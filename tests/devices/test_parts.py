@@ -123,3 +123,22 @@ def test_max_norm_is_global_over_the_shards_of_a_shard_map():
     got = jax.jit(jax.shard_map(local, mesh=mesh_of(), **specs))(w, x)
     want = plain_step(SGD, loss, max_norm=0.01)(w, SGD.init(w), x)[0]
     np.testing.assert_allclose(got, want, 1e-6)
+
+
+def test_axis_name_with_weights_that_are_sharded_along_it():
+    def loss(w, x, gather=lambda w: w):
+        return jax.lax.scan(lambda x, w: (x @ gather(w), None), x, w)[0].mean()
+
+    def local(w, x):
+        gather = functools.partial(jax.lax.all_gather, axis_name="x", tiled=True)
+        step = layerwise_step(
+            SGD, functools.partial(loss, gather=gather), axis_name="x"
+        )
+        return step(w, SGD.init(w), x)[0]
+
+    specs = dict(in_specs=(P(None, "x"), P("x")), out_specs=P(None, "x"))
+    w = normal(3, 8, 8)
+    got = jax.jit(jax.shard_map(local, mesh=mesh_of(), **specs))(w, X)
+    np.testing.assert_allclose(
+        got, plain_step(SGD, loss)(w, SGD.init(w), X)[0], atol=1e-6
+    )
