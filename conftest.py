@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import optax_sign
+from tests.helpers import RULES
 
 # Most users have one device, and so have these tests. tests/devices needs eight.
 collect_ignore = ["tests/devices"]
@@ -26,6 +27,17 @@ def pytest_configure(config):
     """Compiling takes most of the time, so workers and runs share XLA's programs."""
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a table over rules and formats, a plain run takes these and CI the rest."""
+    quick = ["adamax full", "adamax 8bit", "cautious 16bit", "addsign 8bit"]
+    for item in items:
+        case = item.callspec.params if hasattr(item, "callspec") else {}
+        is_table = case.get("rule") in RULES and "fmt" in case
+        if is_table and "{rule} {fmt}".format(**case) not in quick:
+            item.add_marker("thorough")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -10,19 +10,13 @@ import optax
 import optax_sign
 from benchmarks import report, study, tasks
 
-SEEDS = 3
-RATES = {"adamaxw": 2**-6, "addsign": 2**-2, "powersign": 2**-2}  # The study's best.
+SEEDS, RATE = 2, 2**-6  # The study's best rate for AdaMax.
 # Whose it is, the rule, the weights' dtype and our options.
 RUNS: list[tuple[Any, str, str, dict[str, str]]] = [
     (optax, "adamaxw", "float32", {}),
     (optax, "adamaxw", "bfloat16", {}),
     (optax_sign, "adamaxw", "bfloat16", {"rounding": "nearest"}),
-    (optax_sign, "adamaxw", "bfloat16", {"state_format": "16bit"}),
     (optax_sign, "adamaxw", "bfloat16", {"state_format": "8bit"}),
-    (optax_sign, "addsign", "float32", {}),
-    (optax_sign, "addsign", "bfloat16", {"state_format": "8bit"}),
-    (optax_sign, "powersign", "float32", {}),
-    (optax_sign, "powersign", "bfloat16", {"state_format": "8bit"}),
 ]
 
 
@@ -30,7 +24,7 @@ def rows() -> Iterator[list[str]]:
     task = tasks.characters()
     for library, rule, dtype, options in RUNS:
         make = functools.partial(getattr(library, rule), **options)
-        entry = study.Entry(make, RATES[rule], {}, dtype)
+        entry = study.Entry(make, RATE, {}, dtype)
         run = tasks.runner(
             task, functools.partial(study.optimizer, entry, task.steps), dtype
         )

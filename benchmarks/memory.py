@@ -20,7 +20,7 @@ import optax_sign
 from benchmarks import llama, report, text, timing
 from benchmarks.transformer import Transformer
 
-REPOSITORY, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 20
+REPOSITORY, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12
 DECODER = Transformer(8192, 128, 1024, 16, 24)
 
 

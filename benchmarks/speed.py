@@ -19,7 +19,7 @@ import optax
 from flax.training.train_state import TrainState
 
 import optax_sign
-from benchmarks import peers, report, text, timing, transformer, trees
+from benchmarks import peers, report, study, text, timing, transformer, trees
 from examples.train import Classifier
 
 RULES = ("adamax", "addsign", "powersign")
@@ -272,6 +272,7 @@ def extras() -> None:
             tx = ours("adamax", fmt)
             runners = (
                 timing.optimizing(tx, tree),
+                timing.optimizing(ours("adamax", fmt, nesterov=True), tree),
                 timing.optimizing(ours("adamax", fmt, caution=True), tree),
                 timing.optimizing(optax_sign.in_float32(tx), tree),
                 timing.optimizing(tx, tree, compiler_options=wide),
@@ -282,8 +283,31 @@ def extras() -> None:
     names = [name for name in ("GPT-2 small", "untuned", "small MLP") if name in TREES]
     variants = *VARIANTS[:3], VARIANTS[-1]
     wide = {"xla_cpu_prefer_vector_width": 512}
-    header = "tree", "weights", "state", "caution", "in_float32", "512-bit vectors"
+    options = "nesterov", "caution", "in_float32", "512-bit vectors"
+    header = "tree", "weights", "state", *options
     report.table("AdaMax's donated step: time with, over time without", header, rows())
+
+
+def muon() -> None:
+    model, runners, sizes = transformer.Transformer(8192, 128, 768, 12, 6), {}, {}
+    for label in "NAdamW", "Nesterov AdaMax, 4 bytes", "Muon", "Muon with AdaMax":
+        entry = study.ENTRIES[label]
+        tx = entry.make(1e-3, b1=0.9, b2=0.99, weight_decay=0.01)
+        tree = model.init(jax.random.key(0), entry.dtype)
+        held = jax.tree.leaves((tree, jax.eval_shape(tx.init, tree)))
+        sizes[label] = sum(x.size * x.dtype.itemsize for x in held) / optax.tree.size(
+            tree
+        )
+        runners[label] = timing.optimizing(tx, tree)
+    times = timing.medians(runners, rounds=3)
+    report.table(
+        "The study's optimizers on a decoder of 49M parameters",
+        ["optimizer", "bytes of weights and state", "optimizer's step, ms"],
+        (
+            [label, f"{sizes[label]:.1f}", f"{times[label] * 1e3:.0f}"]
+            for label in times
+        ),
+    )
 
 
 def compiling(variant: Any, leaves: int) -> tuple[float, int]:
@@ -322,6 +346,7 @@ if __name__ == "__main__":
         flax,
         compilation,
         extras,
+        muon,
         operators,
         pytorch,
     )

@@ -41,17 +41,45 @@ class Protocol(NamedTuple):
     choices: dict[str, tuple[float, ...]]
     seeds: int = 5
     lower_rates: int = 1
-    only: str = ""  # What an optimizer's name must start with.
-
-
-def sgd(rate: Any, b1: Any, weight_decay: Any) -> optax.GradientTransformation:
-    decay = optax.add_decayed_weights(weight_decay)
-    return optax.chain(optax.trace(b1), decay, optax.scale_by_learning_rate(rate))
+    only: tuple[str, ...] = ("",)  # What an optimizer's name must start with.
 
 
 def adamax(rate: float, **options: Any) -> Entry:
     dtype = "bfloat16" if "state_format" in options else "float32"
     return Entry(functools.partial(optax_sign.adamaxw, **options), rate, B2, dtype)
+
+
+def is_hidden(path: Any, p: Any) -> bool:
+    """The transformer's stacked matrices, and the MLP's but for its last."""
+    return p.ndim == 3 or ("kernel" in jax.tree_util.keystr(path) and p.shape[-1] != 10)
+
+
+def muon(
+    rate: Any, b1: Any, b2: Any, weight_decay: Any
+) -> optax.GradientTransformation:
+    """It leaves all but the hidden matrices to Adam. At this RMS they share a rate."""
+
+    def axes(path: Any, p: Any) -> Any:
+        matrix = optax.contrib.MuonDimensionNumbers(-2, -1)
+        return matrix if is_hidden(path, p) else None
+
+    return optax.contrib.muon(
+        rate,
+        beta=b1,
+        adam_b1=b1,
+        adam_b2=b2,
+        weight_decay=weight_decay,
+        adam_weight_decay=weight_decay,
+        muon_weight_dimension_numbers=functools.partial(jax.tree.map_with_path, axes),
+        consistent_rms=0.2,
+    )
+
+
+def muon_with_adamax(rate: Any, **options: Any) -> optax.GradientTransformation:
+    rest = optax_sign.adamaxw(rate, nesterov=True, state_format="8bit", **options)
+    labels = functools.partial(jax.tree.map_with_path, is_hidden)
+    parts = {True: muon(rate, **options), False: rest}
+    return optax_sign.guarded(optax.partition(parts, labels), max_norm=1.0)
 
 
 B2: dict[str, tuple[float, ...]] = {"b2": (0.99, 0.999, 0.95)}
@@ -61,22 +89,22 @@ SIGN_DECAYS, RATE_DECAYS = (
 )
 SIGN: dict[str, tuple[float, ...]] = {"sign_decay": (0, 1, 2, 3), "rate_decay": (0, 1)}
 ENTRIES = {
-    "SGD with momentum": Entry(sgd, 2**-2, {}),
     "AdamW": Entry(optax.adamw, 2**-7, B2),
     "NAdamW": Entry(optax.nadamw, 2**-7, B2),
-    "Lion": Entry(optax.lion, 2**-10, B2),
-    "AdaMax": adamax(2**-6),
-    "AdaMax, 4 bytes": adamax(2**-6, state_format="8bit"),
-    "AdaMax, cautious": adamax(2**-6, caution=True),
-    "AdaMax, cautious, 4 bytes": adamax(2**-6, caution=True, state_format="8bit"),
+    "Nesterov AdaMax": adamax(2**-6, nesterov=True),
+    "Nesterov AdaMax, 4 bytes": adamax(2**-6, nesterov=True, state_format="8bit"),
+    "Muon": Entry(muon, 2**-7, B2),
+    "Muon with AdaMax": Entry(muon_with_adamax, 2**-7, B2, "bfloat16"),
     "AddSign": Entry(optax_sign.addsign, 2**-2, SIGN),
     "PowerSign": Entry(optax_sign.powersign, 2**-2, SIGN),
 }
 SHARED: dict[str, tuple[float, ...]] = {"shrink": (0, 1, 4), "b1": (0.9, 0.8, 0.95)}
 PROTOCOLS = {
-    "characters": Protocol(tasks.characters, "loss", SHARED),
+    "characters": Protocol(tasks.characters, "loss", SHARED, 3),
     "images": Protocol(tasks.images, "errors, %", SHARED),
-    "finetuning": Protocol(tasks.finetuning, "loss", {"shrink": (0,)}, 3, 32, "Ada"),
+    "finetuning": Protocol(
+        tasks.finetuning, "loss", {"shrink": (0,)}, 3, 32, ("NAdamW", "Nesterov")
+    ),
 }
 
 
@@ -155,42 +183,40 @@ def describe(setting: Setting, steps: int) -> str:
     return ", ".join(words)
 
 
-def compare(name: str, labels: list[str], length: float) -> dict[str, np.ndarray]:
-    """Prints a task's table, and returns the test score of each seed."""
-    protocol, results, rows = PROTOCOLS[name], {}, []
-    task = protocol.task()
-    task = task._replace(steps=round(task.steps * length))
+def tuned(
+    name: str, task: tasks.Task, label: str, length: float
+) -> tuple[Run, Setting]:
+    """At another length, only the rate and the weight decay are tuned afresh."""
+    entry, protocol, steps = ENTRIES[label], PROTOCOLS[name], round(task.steps * length)
+    make = functools.partial(optimizer, entry, steps)
+    run = tasks.runner(task._replace(steps=steps), make, entry.dtype)
+    run = remembered(RUNS / f"{name}, {steps} steps" / label, run)
+    rate, choices = entry.rate / protocol.lower_rates, entry.choices | protocol.choices
+    if length != 1:
+        _, usual = tuned(name, task, label, 1)
+        shrinks = tuple(dict.fromkeys([usual["shrink"], *choices["shrink"]]))
+        rate, choices = usual["rate"], {k: (usual[k],) for k in choices}
+        choices["shrink"] = shrinks
+    return run, tune(run, rate, choices)
+
+
+def compare(name: str, labels: list[str], length: float) -> None:
+    protocol, rows = PROTOCOLS[name], []
+    task, seeds = protocol.task(), protocol.seeds
     for label in (label for label in labels if label.startswith(protocol.only)):
-        entry = ENTRIES[label]
-        run = tasks.runner(
-            task, functools.partial(optimizer, entry, task.steps), entry.dtype
-        )
-        run = remembered(RUNS / f"{name}, {task.steps} steps" / label, run)
-        choices = entry.choices | protocol.choices
-        setting = tune(run, entry.rate / protocol.lower_rates, choices)
-        scores = np.array([run(seed, **setting)[1] for seed in range(protocol.seeds)])
+        run, setting = tuned(name, task, label, length)
+        scores = np.array([run(seed, **setting)[1] for seed in range(seeds)])
         summary = f"{scores.mean():.3f} ± {scores.std(ddof=1):.3f}"
         rows.append(
-            [label, summary, f"{setting['rate']:.2g}", describe(setting, task.steps)]
+            [
+                label,
+                summary,
+                f"{setting['rate']:.2g}",
+                describe(setting, round(task.steps * length)),
+            ]
         )
-        results[label] = scores
     header = "optimizer", f"test {protocol.unit}", "rate", "other choices"
-    report.table(f"{name}: mean and deviation of {protocol.seeds} seeds", header, rows)
-    return results
-
-
-def plot(results: dict[str, dict[str, np.ndarray]]) -> None:
-    fig, panels = report.figure(1, len(results), sharey=True)
-    for panel, (name, by_label) in zip(panels, results.items(), strict=True):
-        for label, scores in by_label.items():
-            color = (
-                "C0" if label.startswith(("AdaMax", "AddSign", "PowerSign")) else "gray"
-            )
-            panel.plot(scores, [label] * len(scores), "o", color=color, alpha=0.5)
-        panel.axvline(by_label["AdamW"].mean(), color="gray", linewidth=1)
-        panel.set(title=name, xlabel=f"test {PROTOCOLS[name].unit}")
-    panels[0].invert_yaxis()
-    report.save(fig, "study")
+    report.table(f"{name}: mean and deviation of {seeds} seeds", header, rows)
 
 
 if __name__ == "__main__":
@@ -200,8 +226,5 @@ if __name__ == "__main__":
     parser.add_argument("--length", type=float, default=1, help="multiplies the steps")
     args = parser.parse_args()
     report.environment()
-    results = {
-        name: compare(name, args.only, args.length) for name in args.tasks or PROTOCOLS
-    }
-    if not args.tasks and args.only == list(ENTRIES) and args.length == 1:
-        plot(results)
+    for name in args.tasks or PROTOCOLS:
+        compare(name, args.only, args.length)

@@ -53,7 +53,12 @@ def characters() -> Task:
     model, data = transformer.Transformer(), text.split(text.characters())
     loss = functools.partial(model.loss, scan=_unrolled)
     return Task(
-        lambda seed: model.init(jax.random.key(seed)), loss, loss, data, 8, 3000
+        jax.jit(lambda seed: model.init(jax.random.key(seed))),
+        loss,
+        loss,
+        data,
+        8,
+        3000,
     )
 
 

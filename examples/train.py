@@ -62,14 +62,14 @@ def main() -> None:
     )
     rate = functools.partial(optax_sign.linear_cosine_decay_schedule, decay_steps=STEPS)
     optimizers = {
-        "AdaMax": optax_sign.adamax(rate(0.01)),
+        "AdaMax": optax_sign.adamaxw(rate(0.016), b2=0.99, nesterov=True),
         "AddSign": optax_sign.addsign(rate(0.1)),
         "PowerSign": optax_sign.powersign(rate(0.1)),
     }
     rows = [f"\n{'optimizer':<10} {'held-out accuracy':>18} {'seconds':>8}"]
     for name, tx in optimizers.items():
         start = time.perf_counter()
-        state = train(name, tx, x, y)
+        state = train(name, optax_sign.guarded(tx, max_norm=1.0), x, y)
         accuracy = (state.apply_fn(state.params, x_test).argmax(-1) == y_test).mean()
         rows.append(f"{name:<10} {accuracy:>18.1%} {time.perf_counter() - start:>8.1f}")
     print(*rows, sep="\n")

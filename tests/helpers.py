@@ -34,6 +34,16 @@ compact = pytest.mark.parametrize("fmt", FORMATS[1:])
 half = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 
 
+def rows(quick, others):
+    """A table's rows. A plain run takes the first lot, and CI both."""
+    values = (row if isinstance(row, tuple) else (row,) for row in others)
+    return [*quick, *(pytest.param(*row, marks=pytest.mark.thorough) for row in values)]
+
+
+def names(table, *quick):
+    return rows(quick, [name for name in table if name not in quick])
+
+
 def factory(rule, prefix="", decays=False):
     """The public function for a rule, where "cautious" is AdaMax with caution."""
     name = prefix + ("adamax" + "w" * decays if has_peak(rule) else rule)

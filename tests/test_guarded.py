@@ -15,6 +15,7 @@ from tests.helpers import (
     every_format,
     every_state,
     make,
+    names,
     normal,
     stepper,
     train,
@@ -79,7 +80,9 @@ def assert_skips(step, params, state, grads):
         state = after
 
 
-@pytest.mark.parametrize("name", INNER)
+@pytest.mark.parametrize(
+    "name", names(INNER, "partition", "chain", "jitted", "plain", "strict")
+)
 def test_clips_as_optax_does_and_skips(name):
     inner, clip = INNER[name], optax.clip_by_global_norm(2.0)
     tx, peer = guarded(inner, 2.0), optax.chain(clip, inner)

@@ -11,7 +11,16 @@ from sklearn.datasets import load_digits
 
 import optax_sign
 from optax_sign import adamax, in_float32
-from tests.helpers import assert_identical, make, normal, stepper, train, wide
+from tests.helpers import (
+    assert_identical,
+    make,
+    names,
+    normal,
+    rows,
+    stepper,
+    train,
+    wide,
+)
 from tests.test_compilation import assert_no_temporary, tree
 
 pytestmark = pytest.mark.usefixtures("lenient")
@@ -54,7 +63,9 @@ def for_chain(name, params):
     return optax.LookaheadParams(params, params) if name == "lookahead" else params
 
 
-@pytest.mark.parametrize("name", chains(RATE))
+@pytest.mark.parametrize(
+    "name", names(chains(RATE), "halved", "8bit", "adamw", "partition", "lookahead")
+)
 def test_follows_the_float32_run(name):
     tx, dtypes = chains(RATE)[name], {"w": "bfloat16", "h": "float16", "b": "float32"}
     start = {k: jnp.full(2048, 1.5, dtype) for k, dtype in dtypes.items()}
@@ -98,7 +109,9 @@ def test_adamw_forgets_its_large_gradients():
     assert got.inner_state[0].nu < 2e-4
 
 
-@pytest.mark.parametrize("name", ["halved", "ema", "8bit", "adamw", "lookahead"])
+@pytest.mark.parametrize(
+    "name", rows(["8bit", "adamw"], ["halved", "ema", "lookahead"])
+)
 def test_trains_on_digits(name):
     x, y = load_digits(return_X_y=True)
     x, tx = jnp.float32(x / 16), chains(1e-3)[name]

@@ -21,7 +21,17 @@ from optax_sign import (
     layerwise_step,
     scale_by_adamax,
 )
-from tests.helpers import FORMATS, RULES, assert_identical, make, normal, stepper, wide
+from tests.helpers import (
+    FORMATS,
+    RULES,
+    assert_identical,
+    make,
+    names,
+    normal,
+    rows,
+    stepper,
+    wide,
+)
 
 pytestmark = pytest.mark.usefixtures("lenient")
 X = normal(6, 8, seed=9)
@@ -253,19 +263,19 @@ def penalizes_a_gradient(params, x):
 
 
 LOSSES = [
-    penalizes_a_gradient,
-    tied,
-    sums_from_a_python_zero,
-    keeps_a_python_number_weak,
-    changes_one_stack,
-    ignores_the_scan,
     hides_the_scan,
-    maps_over_examples,
     reads_a_stack_outside,
+    has_a_rule_of_its_own,
+    changes_one_stack,
+    sums_from_a_python_zero,
+    tied,
+    keeps_a_python_number_weak,
+    ignores_the_scan,
+    maps_over_examples,
     reads_a_stack_in_the_layer,
     shares_layers,
     passes_a_stack_through,
-    has_a_rule_of_its_own,
+    penalizes_a_gradient,
 ]
 # These have values that micro-batches share, and others that they do not.
 SPLIT = [
@@ -280,7 +290,11 @@ SPLIT = [
 
 
 @pytest.mark.parametrize(
-    ("loss", "parts"), [*((f, 1) for f in LOSSES + SPLIT), *((f, 3) for f in SPLIT)]
+    ("loss", "parts"),
+    rows(
+        [*((f, 1) for f in LOSSES[:5]), *((f, 3) for f in SPLIT)],
+        [(f, 1) for f in LOSSES[5:] + SPLIT],
+    ),
 )
 def test_equals_the_plain_step(loss, parts):
     assert_equals_plain(loss, micro_batches=parts)
@@ -327,7 +341,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", names(OPTIMIZERS, "adamw", "inject", "masked"))
 def test_any_elementwise_optimizer(name):
     assert_equals_plain(scans_twice if "guarded" in name else tied, tx=OPTIMIZERS[name])
 
@@ -504,6 +518,7 @@ def test_a_call_outside_jit_leaks_nothing():
     def loss(w, x):
         return lax.scan(lambda x, w: (x * w, None), x, w)[0]
 
+    gc.freeze()  # Or each search for leaks would scan all of JAX's caches.
     params = jnp.ones(3)
     state = SIGN.init(params)
     refs = weakref.ref(params), weakref.ref(state.mu)
@@ -511,6 +526,7 @@ def test_a_call_outside_jit_leaks_nothing():
         new = layerwise_step(SIGN, loss)(params, state, 2.0)[0]
     del params, state
     gc.collect()
+    gc.unfreeze()
     assert [ref() for ref in refs] == [None, None]
     assert_allclose(new, 1 - 0.1 * (4 + 0.1), 1e-6)
 
