@@ -72,7 +72,7 @@ def bits(tree):
 
 def assert_skips(step, params, state, grads):
     for n, bad in enumerate([np.nan, np.inf, -np.inf], 1):
-        spoiled = grads | {"b": np.append(grads["b"][1:], bad).astype(grads["b"].dtype)}
+        spoiled = grads | {"b": jnp.asarray(grads["b"]).at[-1].set(bad)}
         new, after = step(params, state, spoiled)
         assert_identical(*bits([(new, after.inner_state), (params, state.inner_state)]))
         assert (after.skipped, after.applied) == (n, state.applied)

@@ -22,8 +22,8 @@ def updating(tx, grads=lambda x: {"a": [x]}, **extra_args):
     return call
 
 
-def loss(params, scan):
-    return scan(lambda x, w: (x * w, None), jnp.bfloat16(1), params["a"])[0]
+def loss(params):
+    return jax.lax.scan(lambda x, w: (x * w, None), jnp.bfloat16(1), params["a"])[0]
 
 
 STEP = jax.jit(optax_sign.layerwise_step(TX, loss))
