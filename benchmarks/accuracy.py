@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 import optax_sign
-from optax_sign import _storage
+from optax_sign._arrays import formats
 from tests import oracle
 
 KINDS = ("dense", "sparse", "drifting", "steady")
@@ -63,5 +63,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     # The limits on b1 come from this table, so it must look beyond them.
-    with mock.patch.object(_storage, "choose", lambda family, name, b1: family[name]):
+    with mock.patch.object(formats.Packed, "tracks", return_value=True):
         main()

@@ -1,4 +1,4 @@
-"""What each workaround in `optax_sign/_xla.py` gains: python -m benchmarks.workarounds
+"""What each workaround for XLA on CPU gains: python -m benchmarks.workarounds
 
 Those that save memory or keep a sharding are not here: the tests fail without them.
 """
@@ -13,7 +13,7 @@ import optax
 
 from benchmarks import report, timing, trees
 from benchmarks.speed import ours
-from optax_sign import _xla
+from optax_sign._arrays import cheap, fences, shapes, stacking
 
 IN_CACHE, OIHW = [(256, 1024)], [(256, 256, 3, 3)]
 PLAIN = dict(
@@ -23,19 +23,19 @@ PLAIN = dict(
     sign_times=lambda g, x: jnp.sign(g) * x,
     tabulated=lambda fn: fn,
     cast_where=lambda c, a, b, dtype: jnp.where(c, a, b).astype(dtype),
-    _as_floats=_xla._as_integers,
-    in_long_rows=lambda fn, *args: fn(*args),
+    _as_floats=cheap._as_integers,
+    vectorized=lambda fn, *args: fn(*args),
     precomputed=lambda scalars, _: scalars(),
     in_stacks=lambda calls: {},
 )
 # Workarounds, and a rule, format, dtype and tree on which their plain forms are slow.
 STEPS = [
-    ("maximum, minimum", "adamax", "16bit", "float32", IN_CACHE),
+    ("maximum, minimum", "adamax", "8bit", "float32", IN_CACHE),
     ("sign, sign_times", "addsign", "full", "float32", IN_CACHE),
     ("tabulated", "powersign", "full", "float32", IN_CACHE),
     ("cast_where", "addsign", "full", "bfloat16", IN_CACHE),
     ("_as_floats", "addsign", "full", "bfloat16", OIHW),
-    ("in_long_rows", "adamax", "8bit", "float32", OIHW),
+    ("vectorized", "adamax", "8bit", "float32", OIHW),
 ]
 COMPILATIONS = [("precomputed", trees.gpt2()), ("in_stacks", trees.small_leaves(300))]
 
@@ -43,18 +43,20 @@ COMPILATIONS = [("precomputed", trees.gpt2()), ("in_stacks", trees.small_leaves(
 @contextlib.contextmanager
 def patched(names: str) -> Iterator[None]:
     jax.clear_caches()
-    plain = {name: PLAIN[name] for name in names.split(", ") if name}
-    with mock.patch.dict(vars(_xla), plain):
+    with contextlib.ExitStack() as stack:
+        for name in filter(None, names.split(", ")):
+            home = next(m for m in (cheap, fences, shapes, stacking) if name in vars(m))
+            stack.enter_context(mock.patch.object(home, name, PLAIN[name]))
         yield
 
 
 def rows() -> Iterator[list[str]]:
-    for plain, rule, fmt, dtype, shapes in STEPS:
+    for plain, rule, fmt, dtype, leaves in STEPS:
         tx, runners = ours(rule, fmt), {}
-        tree = optax.tree.cast(timing.random_tree(shapes), dtype)
+        tree = optax.tree.cast(timing.random_tree(leaves), dtype)
         for key, forms in enumerate(("", plain)):
             with patched(forms):
-                step = timing.compiled_step(tx, shapes, dtype)[0]
+                step = timing.compiled_step(tx, leaves, dtype)[0]
             runners[key] = timing.looping(
                 step, (jax.tree.map(jnp.copy, tree), tx.init(tree)), tree
             )
@@ -64,14 +66,14 @@ def rows() -> Iterator[list[str]]:
             f"{rule}, {fmt}, {dtype}",
             f"{seconds[1] / seconds[0]:.2f}",
         ]
-    for plain, shapes in COMPILATIONS:
+    for plain, leaves in COMPILATIONS:
         times = []
         for forms in ("", plain):
             with patched(forms):
                 times.append(
-                    timing.compiled_step(ours("adamax", "8bit"), shapes, "bfloat16")[1]
+                    timing.compiled_step(ours("adamax", "8bit"), leaves, "bfloat16")[1]
                 )
-        yield [plain, f"compiling {len(shapes)} leaves", f"{times[1] / times[0]:.2f}"]
+        yield [plain, f"compiling {len(leaves)} leaves", f"{times[1] / times[0]:.2f}"]
 
 
 if __name__ == "__main__":

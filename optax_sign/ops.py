@@ -10,7 +10,7 @@ A wrong type or dtype raises `TypeError`, and a wrong shape `ValueError`.
 import contextlib
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.experimental
@@ -19,11 +19,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_sign import _checks, _rules, _step, _storage, _xla
-from optax_sign._kernel import Kernel
-from optax_sign._rules import Formula
-from optax_sign._storage import Format
-from optax_sign._xla import Arrays
+from optax_sign._arrays import checks, fences, kinds, rules, shapes
+from optax_sign._arrays.formats import FULL
+from optax_sign._arrays.kernel import Kernel
+from optax_sign._arrays.kinds import Arrays, Leaf
+from optax_sign._arrays.rules import Formula
+from optax_sign._trees.step import cast
 
 _enable_x64 = vars(jax if "enable_x64" in vars(jax) else jax.experimental)["enable_x64"]
 
@@ -55,8 +56,8 @@ def apply_adamax(
         >>> print(var, m, v)
         [0.75 1.25] [ 1.5 -2. ] [3. 4.]
     """
-    power = _checks.operator_scalar("beta1_power", beta1_power)
-    if power is not None and np.float32(power) == 1:
+    power = checks.operator_scalar("beta1_power", beta1_power)
+    if power is not None and np.float32(power.real) == 1:
         raise ValueError(
             "beta1_power is 1, so the step would divide by 0; pass beta1**t with t "
             "counted from 1."
@@ -64,7 +65,8 @@ def apply_adamax(
     scalars = dict(
         beta1_power=beta1_power, lr=lr, beta1=beta1, beta2=beta2, epsilon=epsilon
     )
-    return _apply(_adamax, _storage.ADAMAX, scalars, var=var, m=m, v=v, grad=grad)
+    var, m, v = _apply(_adamax, scalars, var=var, m=m, v=v, grad=grad)
+    return var, m, v
 
 
 def apply_addsign(
@@ -87,7 +89,8 @@ def apply_addsign(
         [-0.75 -0.25] [ 4.5 -3.5]
     """
     scalars = dict(lr=lr, alpha=alpha, sign_decay=sign_decay, beta=beta)
-    return _apply(_addsign, _storage.MOMENTUM, scalars, var=var, m=m, grad=grad)
+    var, m = _apply(_addsign, scalars, var=var, m=m, grad=grad)
+    return var, m
 
 
 def apply_powersign(
@@ -111,54 +114,55 @@ def apply_powersign(
         -2.718 -0.368 [ 4.5 -3.5]
     """
     scalars = dict(lr=lr, logbase=logbase, sign_decay=sign_decay, beta=beta)
-    return _apply(_powersign, _storage.MOMENTUM, scalars, var=var, m=m, grad=grad)
+    var, m = _apply(_powersign, scalars, var=var, m=m, grad=grad)
+    return var, m
 
 
 def _adamax(
     beta1_power: Array, lr: Array, beta1: Array, beta2: Array, epsilon: Array
 ) -> Formula:
-    return _rules.adamax(-lr / (1 - beta1_power), None, beta1, beta2, epsilon)
+    size = -lr / (1 - beta1_power)
+    kept = rules.MomentumAndPeak(beta1, beta2, epsilon)
+    return Formula(kept, lambda new, g: size * new.ratio(epsilon))
 
 
 def _addsign(lr: Array, alpha: Array, sign_decay: Array, beta: Array) -> Formula:
-    return _rules.addsign(-lr, None, beta, alpha, sign_decay)
+    hyper = dict(b1=beta, alpha=alpha, sign_decay=sign_decay)
+    return rules.ADDSIGN.at(-lr, jnp.ones_like(lr), hyper)  # Every step is alike.
 
 
 def _powersign(lr: Array, logbase: Array, sign_decay: Array, beta: Array) -> Formula:
     # exp(logbase * f) as e**(logbase * f), since exp(logbase) alone may overflow.
-    e = jnp.full_like(lr, math.e)
-    return _rules.powersign(-lr, None, beta, e, logbase * sign_decay)
+    hyper = dict(
+        b1=beta, base=jnp.full_like(lr, math.e), sign_decay=logbase * sign_decay
+    )
+    return rules.POWERSIGN.at(-lr, jnp.ones_like(lr), hyper)
 
 
 def _apply(
-    rule: _rules.Rule,
-    formats: dict[str, Format],
-    scalars: dict[str, Any],
-    **arrays: Any,
-) -> Any:
+    formula: Callable[..., Formula], scalars: dict[str, ArrayLike], **arrays: Leaf
+) -> Arrays:
     for name, value in scalars.items():
-        _checks.operator_scalar(name, value)
+        checks.operator_scalar(name, value)
     for name, x in arrays.items():
-        _checks.array(name, x)
+        checks.array(name, x)
     # JAX would otherwise narrow a NumPy float64 without a word.
     is_double = any(x.dtype == np.float64 for x in arrays.values())
     with _enable_x64(True) if is_double else contextlib.nullcontext():
-        return _run(rule, formats["full"], _checks.enabled(), scalars, arrays)
+        return _run(formula, scalars, arrays)
 
 
-@functools.partial(jax.jit, static_argnames=("rule", "fmt", "checking"))
+@functools.partial(checks.jit, statics=1)
 def _run(
-    rule: _rules.Rule,
-    fmt: Format,
-    checking: bool,
-    scalars: dict[str, Array],
+    formula: Callable[..., Formula],
+    scalars: dict[str, ArrayLike],
     arrays: dict[str, Array],
 ) -> Arrays:
     for name, x in arrays.items():
-        _checks.floating(name, x)
-        _checks.shape(name, x, "var", arrays["var"].shape)
-    dtype = _checks.widest(jnp.float32, *(x.dtype for x in arrays.values()))
-    kernel = Kernel(dtype, dtype, rule(**_step.cast(scalars, dtype)), fmt, {}, {})
+        checks.floating(name, x)
+        checks.shape(name, x, "var", arrays["var"].shape)
+    dtype = kinds.widest(jnp.float32, *(x.dtype for x in arrays.values()))
+    kernel = Kernel(dtype, dtype, formula(**cast(scalars, dtype)), FULL, {}, {})
 
     def advance(old: Arrays, grad: Array) -> Arrays:
         def new() -> Arrays:
@@ -170,7 +174,7 @@ def _run(
         if all(x.dtype == dtype for x in old[1:]):
             return new()
         # The step takes the moments before they are narrowed, so it reads the old ones.
-        return _xla.in_order(lambda: new()[0], lambda: new()[1:], old)
+        return fences.in_order(lambda: new()[0], lambda: new()[1:], old)
 
     old = tuple(arrays[name] for name in ("var", "m", "v") if name in arrays)
-    return _xla.in_long_rows(advance, old, arrays["grad"])
+    return shapes.vectorized(advance, old, arrays["grad"])

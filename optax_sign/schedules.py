@@ -7,7 +7,6 @@ import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +14,11 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_sign import _checks
+from optax_sign._arrays import checks
+from optax_sign._arrays.kinds import Leaf
 
-_Settings = dict[str, Array]
-_Formula = Callable[[Array, _Settings], Array]
+type _Settings = dict[str, Array]
+type _Formula = Callable[[Array, _Settings], Array]
 
 
 def linear_sign_decay(decay_steps: ArrayLike) -> optax.Schedule:
@@ -125,7 +125,7 @@ def noisy_linear_cosine_decay_schedule(
     """
     return _schedule(
         _noisy_linear_cosine,
-        _checks.seed(seed),
+        checks.seed(seed),
         init_value=init_value,
         decay_steps=decay_steps,
         initial_variance=initial_variance,
@@ -136,11 +136,14 @@ def noisy_linear_cosine_decay_schedule(
     )
 
 
-def _schedule(formula: _Formula, seed: Any = None, **settings: Any) -> optax.Schedule:
-    if settings.get("zero_after") is None:
-        settings.pop("zero_after", None)
-    for name, value in settings.items():
-        number = _checks.hyperparameter(name, value)
+def _schedule(
+    formula: _Formula, seed: ArrayLike | None = None, **given: ArrayLike | None
+) -> optax.Schedule:
+    if given.get("zero_after") is None:
+        given.pop("zero_after", None)
+    settings: dict[str, Leaf] = {}
+    for name, value in given.items():
+        number = checks.hyperparameter(name, value)
         settings[name] = value if number is None else number
     if "num_periods" in settings:
         settings["turns"], settings["steps"] = _pace(
@@ -149,7 +152,7 @@ def _schedule(formula: _Formula, seed: Any = None, **settings: Any) -> optax.Sch
     return functools.partial(_evaluate, formula, seed, settings)
 
 
-def _pace(n: Any, total: Any) -> tuple[Any, Any]:
+def _pace(n: float | Array, total: float | Array) -> tuple[ArrayLike, ArrayLike]:
     """`n / total` as whole turns in so many steps, since a float cannot hold 1.4."""
     if isinstance(n, float):
         fraction = Fraction(n).limit_denominator(1000)
@@ -159,7 +162,9 @@ def _pace(n: Any, total: Any) -> tuple[Any, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _evaluate(formula: _Formula, seed: Any, settings: _Settings, step: Array) -> Array:
+def _evaluate(
+    formula: _Formula, seed: Array | None, settings: _Settings, step: Array
+) -> Array:
     s = {name: jnp.asarray(value, float) for name, value in settings.items()}
     t = jnp.minimum(jnp.asarray(step, float), s["decay_steps"])
     if seed is not None:
@@ -171,10 +176,8 @@ def _evaluate(formula: _Formula, seed: Any, settings: _Settings, step: Array) ->
     if "zero_after" in s:
         # Four roundings must not delay the end: in float32, 0.3 * 100 is above 30.
         end = s["zero_after"] * s["decay_steps"]
-        over = s["num_periods"] * t >= end - 2 * float(jnp.finfo(t.dtype).eps) * abs(
-            end
-        )
-        return jnp.where(over, 0, value)
+        slack = 2 * float(jnp.finfo(t.dtype).eps) * abs(end)
+        return jnp.where(s["num_periods"] * t >= end - slack, 0, value)
     return value
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import optax_sign
@@ -15,6 +16,7 @@ DATA = ROOT / "tests" / "data"
 PAPERS = ("adamax", "addsign", "powersign")
 RULES = (*PAPERS, "cautious")
 FORMATS = ("full", "16bit", "8bit")
+FIRST_STEP = dict(adamax=1, cautious=2, addsign=2, powersign=np.e)  # g = 1, lr = 1
 # What one step's rounding of AdaMax's state may cost.
 RTOL = {"full": 1e-6, "16bit": 5e-3, "8bit": 0.3}
 
@@ -34,14 +36,14 @@ compact = pytest.mark.parametrize("fmt", FORMATS[1:])
 half = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 
 
-def rows(quick, others):
+def cases(quick, others):
     """A table's rows. A plain run takes the first lot, and CI both."""
     values = (row if isinstance(row, tuple) else (row,) for row in others)
     return [*quick, *(pytest.param(*row, marks=pytest.mark.thorough) for row in values)]
 
 
 def names(table, *quick):
-    return rows(quick, [name for name in table if name not in quick])
+    return cases(quick, [name for name in table if name not in quick])
 
 
 def factory(rule, prefix="", decays=False):
@@ -99,3 +101,17 @@ def assert_identical(a, b):
 
 def wide(x):
     return np.asarray(x).astype(np.float64)
+
+
+def save(path, tree):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, tree)
+
+
+def restore(path, like):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(path, like)
+
+
+def step_rows(tx, params, state, grads, rows):
+    return stepper(tx, rows=rows)(params, state, grads)

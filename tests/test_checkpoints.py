@@ -1,35 +1,27 @@
 import itertools
+import pickle
 
 import chex
 import jax
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
 import optax_sign
-from optax_sign import _rounding
+from optax_sign._arrays import rounding
 from tests.helpers import (
     FORMATS,
     assert_identical,
     make,
     normal,
+    restore,
+    save,
     train,
 )
 from tests.record_states import OPTIMIZERS, STATES, WRAPPERS
 
 PARAMS = {"w": np.ones((2, 3), "f")}
-
-
-def save(path, tree):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path, tree)
-
-
-def restore(path, like):
-    with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(path, like)
 
 
 def test_another_format_or_rule_does_not_load(tmp_path):
@@ -56,7 +48,7 @@ def noise_of_0_1(dither, g, first):
 
 def noise_of_0_2(dither, g, first):
     position = first + np.arange(g.size, dtype=np.uint32).reshape(g.shape)
-    return dither.slope * (dither.start + position + _rounding.top_bits(g))
+    return dither.slope * (dither.start + position + rounding.top_bits(g))
 
 
 # The noise of the release that recorded each file.
@@ -72,11 +64,25 @@ def test_released_state_opens_and_continues(name, monkeypatch):
     moments = optax_sign.get_moments(state)._asdict()
     chex.assert_trees_all_close(moments, saved["moments"], rtol=1e-6)
     if name in NOISES:
-        monkeypatch.setattr(_rounding.Dither, "noise", NOISES[name])
+        monkeypatch.setattr(rounding.Dither, "noise", NOISES[name])
     with jax.disable_jit():  # So that no cache has, or keeps, the wrong noise.
         updates, _ = tx.update(saved["grads"], state, params)
     np.testing.assert_allclose(updates["w"], saved["updates"]["w"], 2e-6)
     assert_identical(updates["b"], saved["updates"]["b"])
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_pickled_state_opens_and_continues(release):
+    """Each is the state after one step with gradients of 1."""
+    saved = pickle.loads((STATES / f"{release}.pickle").read_bytes())
+    assert set(saved) >= {*OPTIMIZERS, "round_stochastically"}
+    rounding = {"round_stochastically": optax_sign.round_stochastically()}
+    for name, state in saved.items():
+        tx = (OPTIMIZERS | WRAPPERS | rounding)[name]
+        _, want = tx.update(PARAMS, tx.init(PARAMS), PARAMS)
+        chex.assert_trees_all_equal_shapes_and_dtypes(state, want)
+        got, want = (tx.update(PARAMS, s, PARAMS)[0]["w"] for s in (state, want))
+        np.testing.assert_allclose(got, want, 0.3 if name == "adamax_8bit" else 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """What XLA makes of a step."""
 
-import re
-
 import chex
 import cloudpickle
 import jax
@@ -24,16 +22,10 @@ from tests.helpers import (
     stepper,
     train,
 )
-from tests.test_ops import arguments, call
+from tests.operators import arguments, call
+from tests.programs import SHAPES, assert_no_temporary, is_reshaped, lowered, tree
 
-SHAPES = [(256, 256), (65536,), (64, 128, 3, 3)]
 SLOW_SHAPES = [(63, 129, 3, 3), (64, 130, 3, 3), (99_999,)]
-
-
-def assert_no_temporary(fn, donated, *args):
-    compiled = jax.jit(fn, donate_argnums=donated).lower(*args).compile()
-    # The smallest array that has a parameter's size would take 65,536 bytes.
-    assert compiled.memory_analysis().temp_size_in_bytes < 32768
 
 
 def assert_operator_has_no_temporary(rule, args):
@@ -46,14 +38,6 @@ def assert_operator_has_no_temporary(rule, args):
         state,
         rest,
     )
-
-
-def lowered(fn, platform, *args):
-    return export.export(jax.jit(fn), platforms=[platform])(*args).mlir_module()
-
-
-def tree(dtype):
-    return [jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for shape in SHAPES]
 
 
 @every_optimizer
@@ -87,12 +71,8 @@ def one_device_mesh(kind):
     return jax.make_mesh((1,), ("x",), (kind,), devices=jax.devices()[:1])
 
 
-def is_reshaped(fn, *args):
-    return re.search(r"new_sizes=\(\d+, \d{3,}\)", str(jax.make_jaxpr(fn)(*args)))
-
-
 @every_state
-def test_slow_shapes_run_in_long_rows(rule, fmt):
+def test_slow_shapes_are_reshaped(rule, fmt):
     tx = make(rule, fmt)
     params = [normal(*shape, dtype="bfloat16") for shape in SLOW_SHAPES]
     args = params, tx.init(params), params
@@ -109,7 +89,7 @@ def test_slow_shapes_run_in_long_rows(rule, fmt):
 
 @pytest.mark.parametrize("shape", SLOW_SHAPES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_operators_run_in_long_rows_too(shape, dtype):
+def test_operators_are_reshaped_too(shape, dtype):
     args = arguments("adamax", shape, (dtype,) * 4)
     with jax.set_mesh(one_device_mesh(AxisType.Auto)):
         want = call(

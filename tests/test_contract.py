@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optax_sign
 from tests import oracle
 from tests.helpers import (
+    FIRST_STEP,
     RTOL,
     RULES,
     assert_identical,
@@ -29,8 +30,6 @@ from tests.helpers import (
     updates_of,
     wide,
 )
-
-FIRST_STEP = dict(adamax=1, cautious=2, addsign=2, powersign=np.e)  # g = 1, lr = 1
 
 
 @every_format

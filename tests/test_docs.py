@@ -26,8 +26,13 @@ def test_page(page, lenient):
 
 
 def test_reference_names_everything_public():
+    """As a whole name that opens a line of signatures, or a span of code."""
     reference = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in optax_sign.__all__ if name not in reference] == []
+    named = re.findall(r"^([\w.]+)\(|`([\w.]+)[`(\[]", reference, re.MULTILINE)
+    public = {*optax_sign.__all__} - {"ops", "schedules"}
+    public |= {"optax_sign.ops", "optax_sign.schedules"}
+    public |= {f"ops.{x}" for x in vars(optax_sign.ops) if x.startswith("apply_")}
+    assert public - {name for pair in named for name in pair} == set()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """One table of set-ups, each run on `optax.adamax` and on ours.
 
-A set-up takes one step from zero, with a gradient of 1, and returns the new weights.
+A set-up takes one step from 0.5, with a gradient of 1, and returns the new weights.
 """
 
 import collections
@@ -17,8 +17,7 @@ from jax import export
 from numpy.testing import assert_allclose
 
 import optax_sign
-from tests.helpers import FORMATS, RULES, make, stepper, wide
-from tests.test_contract import FIRST_STEP
+from tests.helpers import FIRST_STEP, FORMATS, RULES, make, stepper, wide
 
 pytestmark = pytest.mark.usefixtures("lenient")
 SETUPS = {}
@@ -30,7 +29,7 @@ def setup(fn):
 
 
 def once(tx, params):
-    grads = jax.tree.map(lambda p: p + 1, params)
+    grads = jax.tree.map(lambda p: p + 0.5, params)
     return stepper(tx)(params, tx.init(params), grads)[0]
 
 
@@ -83,7 +82,7 @@ jax.tree_util.register_pytree_with_keys(
 @setup
 def python_scalars_without_jit(tx, p):
     with jax.disable_jit():
-        return once(tx, {"a": 0.0})
+        return once(tx, {"a": 0.5})
 
 
 @setup
@@ -92,14 +91,14 @@ def pinned_host(tx, p):
     on_host = jax.device_put(p, sharding)
     jax.eval_shape(tx.init, on_host)
     state = jax.device_get(jax.jit(tx.init)(on_host))
-    return stepper(tx)(p, state, p + 1)[0]
+    return stepper(tx)(p, state, p + 0.5)[0]
 
 
 @setup
 def all_on_the_host(tx, p):
-    args = p + 1, tx.init(p), p
+    args = p + 0.5, tx.init(p), p
     host = p.sharding.with_memory_kind("pinned_host")
-    return jax.device_get(jax.jit(tx.update)(*jax.device_put(args, host))[0])
+    return p + jax.device_get(jax.jit(tx.update)(*jax.device_put(args, host))[0])
 
 
 @setup
@@ -122,7 +121,7 @@ def nnx_refs(tx, p):
     with nnx.var_defaults(ref=True):
         model = nnx.Dict(w=nnx.Param(p))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    optimizer.update(model, nnx.Dict(w=nnx.Param(p + 1)))
+    optimizer.update(model, nnx.Dict(w=nnx.Param(p + 0.5)))
     return model.w[...]
 
 
@@ -143,7 +142,7 @@ def an_axis_beyond_32_bits(tx, p):
 def state_from_the_host(tx, p):
     state = serialization.from_bytes(tx.init(p), serialization.to_bytes(tx.init(p)))
     state = jax.tree.map(lambda x: x if x.ndim else x.item(), state)
-    return stepper(tx)(p, state, p + 1)[0]
+    return stepper(tx)(p, state, p + 0.5)[0]
 
 
 @setup
@@ -170,15 +169,19 @@ OURS = [
     ],
 )
 def test_setup(name, rule, fmt, dtype):
+    is_peer = rule in ("optax", "in_float32")
+    if name == "all_on_the_host" and is_peer and jax.default_backend() != "cpu":
+        pytest.skip("On an accelerator, optax.adamax does not take arrays on the host.")
     peer = optax.adamax(0.1)
     others = {"optax": peer, "in_float32": optax_sign.in_float32(peer)}
-    guarded = optax_sign.guarded(make("adamax"), 1.0)
+    guarded = optax_sign.guarded(make("adamax", weight_decay=1.0), 1.0)
     others["recipe"] = optax_sign.accumulated(guarded, 1)
-    tx = others.get(rule) or make(rule, fmt, weight_decay=0.1, mask=lambda p: True)
-    results = jax.tree.leaves(SETUPS[name](tx, jnp.zeros((4, 8), dtype)))
+    tx = others.get(rule) or make(rule, fmt, weight_decay=1.0, mask=lambda p: True)
+    results = jax.tree.leaves(SETUPS[name](tx, jnp.full((4, 8), 0.5, dtype)))
     assert results
+    travel = 0.1 * FIRST_STEP.get(rule, 1) + (0 if is_peer else 0.1 * 0.5)
     for new in results:
-        assert_allclose(wide(new).mean(), -0.1 * FIRST_STEP.get(rule, 1), 0.1)
+        assert_allclose(0.5 - wide(new).mean(), travel, 0.1)
 
 
 def test_children_that_share_a_key_keep_their_own_moments():

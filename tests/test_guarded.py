@@ -1,5 +1,7 @@
 """`guarded` clips as optax does, and a bad gradient leaves no trace."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -12,16 +14,17 @@ import optax_sign
 from optax_sign import adamax, guarded
 from tests.helpers import (
     assert_identical,
+    cases,
     every_format,
     every_state,
     make,
-    names,
     normal,
     stepper,
     train,
     wide,
 )
-from tests.test_compilation import assert_no_temporary, is_reshaped, lowered, tree
+from tests.programs import assert_no_temporary, is_reshaped, lowered, tree
+from tests.wrappers import in_groups, plain, wrapped
 
 pytestmark = pytest.mark.usefixtures("lenient")
 SGD = optax.sgd(1.0)
@@ -30,36 +33,30 @@ SIZES = np.float32([10, 0.01, 1, 100])
 GRADS = {k: (normal(*p.shape[::-1], 4, seed=2) * SIZES).T for k, p in PARAMS.items()}
 
 
-def plain(tx):
-    """`tx`, as a transformation that passes on no extra argument."""
-    return optax.GradientTransformation(tx.init, lambda g, s, p: tx.update(g, s, p))
+QUICK = ["partition", "between", "jitted", "plain", "strict"]
+OTHERS = [
+    "bare",
+    "adamw",
+    "frozen",
+    "decay",
+    "noise",
+    "inject",
+    "MultiSteps",
+    "guarded",
+]
 
 
-def strict(tx):
-    """`tx`, refusing any keyword."""
-    return optax.GradientTransformationExtraArgs(*plain(tx))
-
-
-def in_groups(tx, other):
-    return optax.partition({0: tx, 1: other}, {"w": 0, "b": 1})
-
-
-OURS = make("addsign", "8bit", weight_decay=0.1)
-INNER = {
-    "bare": OURS,
-    "adamw": optax.adamw(0.1),
-    "partition": in_groups(OURS, optax.adamw(0.1)),
-    "frozen": in_groups(make("adamax", "16bit"), optax.set_to_zero()),
-    "chain": optax.chain(optax.scale(3.0), make("addsign"), optax.ema(0.9)),
-    "later decay": optax.chain(OURS, optax.add_decayed_weights(-0.1)),
-    "keys": optax.chain(optax.add_noise(0.1, 0.5, key=0), make("addsign")),
-    "inject": optax.inject_hyperparams(adamax)(optax.linear_schedule(0.1, 0, 9)),
-    "MultiSteps": optax.MultiSteps(make("addsign"), 2),
-    "jitted": optax.GradientTransformationExtraArgs(OURS.init, jax.jit(OURS.update)),
-    "plain": plain(OURS),
-    "strict": strict(OURS),
-    "nested": guarded(make("addsign"), 0.5),
-}
+def inner_for(name):
+    """With "8bit" state, unless the wrapper's own arithmetic is what is at stake."""
+    if name == "adamw":
+        return optax.adamw(0.1)
+    if name == "inject":
+        return wrapped(name, adamax, 0.1)
+    if name == "frozen":
+        return wrapped(name, functools.partial(adamax, state_format="16bit"), 0.1)
+    is_full = name in ("between", "noise", "MultiSteps", "guarded")
+    options = {} if is_full else dict(state_format="8bit", weight_decay=0.1)
+    return wrapped(name, functools.partial(optax_sign.addsign, **options), 0.1)
 
 
 def bits(tree):
@@ -80,11 +77,9 @@ def assert_skips(step, params, state, grads):
         state = after
 
 
-@pytest.mark.parametrize(
-    "name", names(INNER, "partition", "chain", "jitted", "plain", "strict")
-)
+@pytest.mark.parametrize("name", cases(QUICK, OTHERS))
 def test_clips_as_optax_does_and_skips(name):
-    inner, clip = INNER[name], optax.clip_by_global_norm(2.0)
+    inner, clip = inner_for(name), optax.clip_by_global_norm(2.0)
     tx, peer = guarded(inner, 2.0), optax.chain(clip, inner)
     step, peer_step = jax.jit(stepper(tx)), jax.jit(stepper(peer))
     got, want = (PARAMS, tx.init(PARAMS)), (PARAMS, peer.init(PARAMS))

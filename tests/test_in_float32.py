@@ -1,5 +1,7 @@
 """Any chain inside `in_float32` follows its float32 run, with one rounding's noise."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -13,66 +15,54 @@ import optax_sign
 from optax_sign import adamax, in_float32
 from tests.helpers import (
     assert_identical,
+    cases,
     make,
-    names,
     normal,
-    rows,
     stepper,
     train,
     wide,
 )
-from tests.test_compilation import assert_no_temporary, tree
+from tests.programs import assert_no_temporary, tree
+from tests.wrappers import extra_args_for, params_for, wrapped
 
 pytestmark = pytest.mark.usefixtures("lenient")
 STEPS, RATE = 1000, 1e-4
+QUICK = ["halved", "8bit", "adamw", "partition", "lookahead"]
+OTHERS = [
+    "scaled",
+    "tenfold",
+    "plateau",
+    "ema",
+    "clip",
+    "trace",
+    "decay",
+    "direction",
+    "schedule_free",
+    "flatten",
+    "inject",
+    "apply_if_finite",
+    "MultiSteps",
+]
 
 
-def chains(rate):
-    """Each steps by about `rate`, for a gradient of 1."""
-    chain, plateau = optax.chain, optax.contrib.reduce_on_plateau
-    return {
-        "halved": chain(adamax(2 * rate), optax.scale(0.5)),
-        "scaled": chain(adamax(rate / 0.6), optax.scale(0.6)),
-        "tenfold": chain(adamax(rate / 10), optax.scale(10)),
-        "8bit": chain(adamax(2 * rate, state_format="8bit"), optax.scale(0.5)),
-        "plateau": chain(adamax(4 * rate), plateau(0.25, 1, min_scale=0.25)),
-        "ema": chain(adamax(rate), optax.ema(0.9)),
-        "clip": chain(adamax(3 * rate), optax.clip(rate)),
-        "trace": chain(adamax(rate / 10), optax.trace(0.9)),
-        "later decay": chain(adamax(rate / 2), optax.add_decayed_weights(-rate / 3)),
-        "direction": chain(
-            optax_sign.scale_by_adamax(),
-            optax.add_decayed_weights(0.01),
-            optax.scale_by_learning_rate(rate),
-        ),
-        "schedule_free": optax.contrib.schedule_free(adamax(rate, b1=0), rate),
-        "adamw": optax.adamw(rate),
-        "flatten": optax.flatten(adamax(rate)),
-        "inject": optax.inject_hyperparams(adamax)(rate),
-        "partition": optax.partition(
-            {0: adamax(rate), 1: optax.sgd(rate)},
-            lambda p: {k: int(k == "b") for k in p},
-        ),
-        "lookahead": optax.lookahead(adamax(2 * rate), 5, 0.5),
-        "apply_if_finite": optax.apply_if_finite(adamax(rate), 3),
-        "MultiSteps": optax.MultiSteps(adamax(4 * rate), 4),
-    }
+def chain(name, rate):
+    """A wrapper around AdaMax, or another optimizer."""
+    if name == "8bit":
+        return wrapped("halved", functools.partial(adamax, state_format="8bit"), rate)
+    if name == "direction":
+        rest = optax.add_decayed_weights(0.01), optax.scale_by_learning_rate(rate)
+        return optax.chain(optax_sign.scale_by_adamax(), *rest)
+    return optax.adamw(rate) if name == "adamw" else wrapped(name, adamax, rate)
 
 
-def for_chain(name, params):
-    return optax.LookaheadParams(params, params) if name == "lookahead" else params
-
-
-@pytest.mark.parametrize(
-    "name", names(chains(RATE), "halved", "8bit", "adamw", "partition", "lookahead")
-)
+@pytest.mark.parametrize("name", cases(QUICK, OTHERS))
 def test_follows_the_float32_run(name):
-    tx, dtypes = chains(RATE)[name], {"w": "bfloat16", "h": "float16", "b": "float32"}
+    tx, dtypes = chain(name, RATE), {"w": "bfloat16", "h": "float16", "b": "float32"}
     start = {k: jnp.full(2048, 1.5, dtype) for k, dtype in dtypes.items()}
 
     def run(tx, start):
-        params, grads = for_chain(name, start), optax.tree.ones_like(start)
-        step = stepper(tx, **({"value": 1.0} if name == "plateau" else {}))
+        params, grads = params_for(name, start), optax.tree.ones_like(start)
+        step = stepper(tx, **extra_args_for(name))
         carry = params, tx.init(params)
         params, state = jax.lax.fori_loop(0, STEPS, lambda _, c: step(*c, grads), carry)
         return getattr(params, "slow", params), state
@@ -110,11 +100,11 @@ def test_adamw_forgets_its_large_gradients():
 
 
 @pytest.mark.parametrize(
-    "name", rows(["8bit", "adamw"], ["halved", "ema", "lookahead"])
+    "name", cases(["8bit", "adamw"], ["halved", "ema", "lookahead"])
 )
 def test_trains_on_digits(name):
     x, y = load_digits(return_X_y=True)
-    x, tx = jnp.float32(x / 16), chains(1e-3)[name]
+    x, tx = jnp.float32(x / 16), chain(name, 1e-3)
 
     def loss(p):
         logits = x @ p["w"].astype("float32")
@@ -127,7 +117,7 @@ def test_trains_on_digits(name):
             )
 
         # Every class has the same offset, which hides steps of 1e-3 from bfloat16.
-        params = for_chain(name, {"w": jnp.full((64, 10), 0.75, dtype)})
+        params = params_for(name, {"w": jnp.full((64, 10), 0.75, dtype)})
         params, _ = jax.lax.fori_loop(0, 600, step, (params, tx.init(params)))
         return loss(getattr(params, "slow", params))
 
@@ -141,7 +131,7 @@ def test_trains_on_digits(name):
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_donated_step_has_no_temporary(name, dtype):
-    tx, params = in_float32(chains(RATE)[name]), tree(dtype)
+    tx, params = in_float32(chain(name, RATE)), tree(dtype)
     assert_no_temporary(
         stepper(tx), (0, 1), params, jax.eval_shape(tx.init, params), params
     )

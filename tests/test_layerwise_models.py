@@ -12,7 +12,7 @@ from jax import lax
 
 from optax_sign import guarded, layerwise_step
 from tests.helpers import make, normal
-from tests.test_layerwise import SGD, X, assert_equals_plain, plain_step
+from tests.layers import SGD, X, assert_equals_plain, plain_step
 
 pytestmark = pytest.mark.usefixtures("lenient")
 KEY = jax.random.key(0, impl="rbg")  # It compiles faster than the default.

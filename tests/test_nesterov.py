@@ -19,8 +19,8 @@ from tests.helpers import (
     updates_of,
     wide,
 )
-from tests.test_compilation import assert_no_temporary, tree
-from tests.test_layerwise import assert_equals_plain, tied
+from tests.layers import assert_equals_plain, tied
+from tests.programs import assert_no_temporary, tree
 
 nesterov = functools.partial(make, "adamax", nesterov=True)
 FIRST = 1 + 0.9 / 1.9  # The first step, and the largest, over the rate.

@@ -20,6 +20,7 @@ from tests.helpers import (
     factory,
     make,
     normal,
+    step_rows,
     stepper,
     wide,
 )
@@ -27,11 +28,7 @@ from tests.helpers import (
 TABLE = normal(10, 4)
 
 
-def step(tx, params, state, grads, rows):
-    return stepper(tx, rows=rows)(params, state, grads)
-
-
-jitted = jax.jit(step, static_argnums=0)
+jitted = jax.jit(step_rows, static_argnums=0)
 
 
 @every_optimizer
@@ -42,7 +39,7 @@ def test_with_every_row_named_once_it_is_the_dense_step(rule, fmt):
 
     @jax.jit
     def both(state):
-        by_rows = step(tx, params, state, [p[ids] for p in params], ids)
+        by_rows = step_rows(tx, params, state, [p[ids] for p in params], ids)
         return by_rows, stepper(tx)(params, state, params)
 
     (got, state), want = both(tx.init(params))
@@ -116,7 +113,7 @@ def test_seldom_seen_rows_travel_as_far_in_every_format(b2):
         tx, table = make("adamax", fmt, 1e-2, b2=b2), jnp.zeros((300, 8))
         xs = 1 + normal(9000, 8) / 10, np.arange(9000) % 300
         start = table, tx.init(table)
-        return jax.lax.scan(lambda c, x: (step(tx, *c, *x), None), start, xs)[0][
+        return jax.lax.scan(lambda c, x: (step_rows(tx, *c, *x), None), start, xs)[0][
             0
         ].mean()
 
@@ -156,7 +153,9 @@ def test_inside_wrappers(name, head_rows, lenient):
     params = {"table": table, "head": {"w": normal(4), "b": normal(2)}}
     g = params | {"table": table[:2]}
     dense = g | {"table": jnp.zeros_like(table).at[ids].set(table[:2])}
-    got, _ = step(tx, params, tx.init(params), g, {"table": ids, "head": head_rows})
+    got, _ = step_rows(
+        tx, params, tx.init(params), g, {"table": ids, "head": head_rows}
+    )
     want, _ = stepper(tx)(params, tx.init(params), dense)
     assert_allclose(
         wide(got["table"]), wide(want["table"]), 2**-7 if name == "in_float32" else 1e-6
@@ -190,7 +189,7 @@ def test_donated_step_has_no_table_sized_temporary(rule, fmt):
     )
     args = table, jax.eval_shape(tx.init, table), normal(64, 16), np.arange(64)
     compiled = (
-        jax.jit(step, static_argnums=0, donate_argnums=(1, 2))
+        jax.jit(step_rows, static_argnums=0, donate_argnums=(1, 2))
         .lower(tx, *args)
         .compile()
     )
@@ -229,7 +228,7 @@ def test_a_scalar_has_no_rows():
 def test_exports_with_symbolic_sizes():
     def moved(table, ids):
         tx = make("addsign", "8bit", 0.5)
-        return step(tx, table, tx.init(table), table[ids], ids)[0]
+        return step_rows(tx, table, tx.init(table), table[ids], ids)[0]
 
     n, batch = export.symbolic_shape("n, batch")
     specs = jax.ShapeDtypeStruct((n, 1), "f"), jax.ShapeDtypeStruct((batch,), "int32")

@@ -1,5 +1,7 @@
 """Every optimizer inside optax's wrappers."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -22,39 +24,26 @@ from tests.helpers import (
     stepper,
     wide,
 )
+from tests.wrappers import extra_args_for, params_for, wrapped
 
 STEPS = 4
+# These leave the travel as it is.
+NAMES = [
+    "chain",
+    "named_chain",
+    "inject",
+    "MultiSteps",
+    "masked",
+    "frozen",
+    "apply_if_finite",
+    "lookahead",
+    "rounded",
+]
 pytestmark = pytest.mark.usefixtures("lenient")
 
 
 def inject(rule, decays=False, **kwargs):
     return optax.inject_hyperparams(factory(rule, decays=decays), **kwargs)
-
-
-def wrapped(rule, fmt):
-    """Each wrapper, and the number of steps that the optimizer takes in it."""
-    tx = make(rule, fmt)
-    plateau = optax.contrib.reduce_on_plateau(patience=99)
-    return {
-        "chain": (optax.chain(optax.clip(9.0), tx), STEPS),
-        "named_chain": (
-            optax.named_chain(("clip", optax.clip(9.0)), ("tx", tx)),
-            STEPS,
-        ),
-        "inject": (
-            inject(rule, hyperparam_dtype=jnp.float32)(0.1, state_format=fmt),
-            STEPS,
-        ),
-        "MultiSteps": (optax.MultiSteps(tx, 2), STEPS // 2),
-        "masked": (optax.masked(tx, {"w": True, "b": False}), STEPS),
-        "partition": (
-            optax.partition({0: tx, 1: optax.set_to_zero()}, {"w": 0, "b": 1}),
-            STEPS,
-        ),
-        "apply_if_finite": (optax.apply_if_finite(tx, 3), STEPS),
-        "lookahead": (optax.lookahead(tx, 2, 1.0), STEPS),
-        "plateau": (optax.chain(tx, plateau, optax_sign.round_stochastically()), STEPS),
-    }
 
 
 @pytest.mark.parametrize(
@@ -70,16 +59,14 @@ def wrapped(rule, fmt):
 )
 def test_wrappers(rule, fmt, dtype):
     start = {"w": np.ones(256, jnp.dtype(dtype)), "b": np.ones((), jnp.dtype(dtype))}
-    cases = wrapped(rule, fmt)
+    optimizer = functools.partial(factory(rule), state_format=fmt)
 
     @jax.jit
     def run(grads):
         results = {}
-        for name, (tx, _) in cases.items():
-            params = (
-                optax.LookaheadParams(start, start) if name == "lookahead" else start
-            )
-            step = stepper(tx, **({"value": 1.0} if name == "plateau" else {}))
+        for name in NAMES:
+            tx, params = wrapped(name, optimizer, 0.1), params_for(name, start)
+            step = stepper(tx, **extra_args_for(name))
             params, state = jax.lax.fori_loop(
                 0,
                 STEPS,
@@ -95,8 +82,8 @@ def test_wrappers(rule, fmt, dtype):
         return results
 
     for name, (w, count, mu) in run(start).items():
-        steps = cases[name][1]
-        want = getattr(oracle, rule)(np.ones(steps), 0.1).sum()
+        steps = STEPS // 2 if name == "MultiSteps" else STEPS
+        want = getattr(oracle, rule)(np.ones(STEPS), 0.1).sum()
         rtol = RTOL[fmt] / 3 + 4 * float(jnp.finfo(dtype).eps) + 1e-6
         assert (w.dtype, count) == (dtype, steps), name
         assert_allclose(wide(w).mean() - 1, want, rtol, err_msg=name)

@@ -1,15 +1,16 @@
 """Running and differentiating a function on each micro-batch in turn."""
 
 from collections.abc import Callable, Collection, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_sign import _checks, _step
-from optax_sign._float32 import widened
-from optax_sign._program import Values
+from optax_sign._arrays import kinds, sharding
+from optax_sign._arrays.kinds import Leaf
+from optax_sign._jaxprs.questions import Values
+from optax_sign._trees.float32 import widened
 
 
 class Batches(NamedTuple):
@@ -55,7 +56,9 @@ class Batches(NamedTuple):
             _, backward, results = jax.vjp(chosen, some, has_aux=True)
             return backward(cotangents)[0], results
 
-        def add(sums: Values, x: tuple[Values, Values]) -> tuple[Values, Any]:
+        def add(
+            sums: Values, x: tuple[Values, Values]
+        ) -> tuple[Values, tuple[Values, Values]]:
             grads, results = once(values | x[0], x[1])
             own = {k: g for k, g in grads.items() if k not in sums}
             return added(sums, grads), (own, results)
@@ -64,7 +67,8 @@ class Batches(NamedTuple):
             return once(values, cotangents)
         xs = {k: x for k, x in values.items() if k in self.split}, cotangents
         sums = zero_sums({k: values[k] for k in inputs if k not in self.split})
-        sums, (own, results) = lax.scan(add, sums, xs, self.size)
+        sums, ys = lax.scan(add, sums, xs, self.size)
+        own, results = ys
         return own | finished(sums, values), results
 
 
@@ -81,25 +85,24 @@ def finished(sums: Values, like: Values) -> Values:
     return {k: x.astype(like[k].dtype) for k, x in sums.items()}
 
 
-def split_batch(name: str, x: Any, size: int) -> Array:
+def split_batch(name: str, x: Leaf, size: int) -> Array:
     """An array of the batch, in `size` parts along a new first axis."""
     if not x.ndim or x.shape[0] % size:
         raise ValueError(
             f"batch{name} has shape {x.shape}, but its first axis must divide into "
             f"micro_batches={size}. Pass what they all share as a later argument."
         )
-    sharding = jax.typeof(x).sharding
-    spec = sharding.update(spec=jax.P(None, *sharding.spec))
+    spec = jax.P(None, *sharding.of(x).spec)
     shape = size, x.shape[0] // size, *x.shape[1:]
-    return jnp.reshape(x, shape, out_sharding=spec if _step.is_split(x) else None)
+    return jnp.reshape(x, shape, out_sharding=sharding.out(x, spec))
 
 
-def may_be_a_key(x: Any) -> bool:
+def may_be_a_key(x: object) -> bool:
     """Whether `x` is from `jax.random.key`, or looks like one from `PRNGKey`."""
-    if not isinstance(x, _checks.ARRAY):
+    if not isinstance(x, kinds.ARRAY):
         return False
     is_raw = x.dtype == "uint32" and x.shape[-1:] in [(2,), (4,)]
-    return is_raw or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return is_raw or kinds.is_key(x)
 
 
 def split_key(key: Array, size: int) -> Array:

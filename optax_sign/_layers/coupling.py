@@ -3,17 +3,19 @@
 A trace with a symbolic number of layers shows both.
 """
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import export
 
-from optax_sign import _jaxprs, _norm, _trees
+from optax_sign._arrays import kinds, sharding
+from optax_sign._jaxprs import questions
+from optax_sign._jaxprs.questions import Values
 from optax_sign._layers.leaves import Leaves, Optimizer, numbered
 from optax_sign._layers.stages import Layers
-from optax_sign._part import Part
-from optax_sign._program import Values
+from optax_sign._trees import align, norms
+from optax_sign._trees.extras import Part
 
 
 def layer_axes(optimizer: Optimizer, scans: list[Layers]) -> list[Leaves]:
@@ -35,15 +37,15 @@ def layer_axes(optimizer: Optimizer, scans: list[Layers]) -> list[Leaves]:
         _traced(optimizer, whole)  # Any other fault shows as it is.
         _refuse("depends on their number", error)
 
-    if culprit := _jaxprs.mixes_symbolic_axes(traced):
+    if culprit := questions.mixes_symbolic_axes(traced):
         _refuse(f"couples the layers, in `{culprit}`")
-    used = _jaxprs.used_inputs(traced, [*map(_is_stacked, jax.tree.leaves(symbolic))])
-    grads = zip(jax.tree.leaves(_trees.floats(params)), used, strict=False)
+    used = questions.used_inputs(traced, [*map(_is_stacked, jax.tree.leaves(symbolic))])
+    grads = zip(jax.tree.leaves(align.floats(params)), used, strict=False)
     if any(is_used and not _is_stacked(g) for g, is_used in grads):
         _refuse("steps the layers by the gradients of other leaves")
     axes = [Leaves(*(_axes_of(size, x) for x in symbolic)) for size in sizes]
     for i, axis in (pair for each in axes for pair in each.state.items()):
-        if jax.typeof(whole.state[i]).sharding.spec[axis]:
+        if sharding.of(whole.state[i]).spec[axis]:
             raise ValueError(
                 "The state is sharded over its layers. Shard another axis."
             )
@@ -53,24 +55,24 @@ def layer_axes(optimizer: Optimizer, scans: list[Layers]) -> list[Leaves]:
     return axes
 
 
-def _traced(optimizer: Optimizer, old: Leaves) -> tuple[Any, Any]:
+def _traced(optimizer: Optimizer, old: Leaves) -> tuple[questions.Closed, object]:
     """A step's jaxpr, and a summary of it that does not show the shapes."""
-    masks: list[Any] = []
+    masks: list[tuple[bool, ...]] = []
 
     def step(grads: Values, old: Leaves) -> Leaves:
-        squares = jnp.zeros(3, _norm.dtype_for(grads))
+        squares = jnp.zeros(3, norms.dtype_for(grads))
         return optimizer.step(old, grads, Part(squares=squares, masks=masks))
 
-    grads = {i: p for i, p in old.params.items() if _trees.is_float(p)}
+    grads = {i: p for i, p in old.params.items() if kinds.is_float(p)}
     traced = jax.make_jaxpr(step)(grads, old)
-    return traced, (masks, _jaxprs.arithmetic(traced))
+    return traced, (masks, questions.arithmetic(traced))
 
 
 def _is_stacked(x: jax.ShapeDtypeStruct) -> bool:
     return any(map(export.is_symbolic_dim, x.shape))
 
 
-def _axes_of(size: Any, arrays: Values) -> dict[int, int]:
+def _axes_of(size: object, arrays: Values) -> dict[int, int]:
     return {i: x.shape.index(size) for i, x in arrays.items() if size in x.shape}
 
 

@@ -2,17 +2,20 @@
 
 import numbers
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.tree_util import GetAttrKey, KeyPath, keystr
+from jax.tree_util import GetAttrKey, keystr
 
-from optax_sign import _checks, _part, _storage, _trees
-from optax_sign._program import Values
+from optax_sign._arrays import kinds
+from optax_sign._arrays.kinds import Tree
+from optax_sign._jaxprs.questions import Values
+from optax_sign._trees import align, extras, states
+from optax_sign._trees.extras import Part
 
 
 class Leaves(NamedTuple):
@@ -32,12 +35,12 @@ class Optimizer:
     """`tx`, on leaves. `whole` has the state, and the parameters that `init` saw."""
 
     def __init__(
-        self, tx: optax.GradientTransformationExtraArgs, params: Any, state: Any
+        self, tx: optax.GradientTransformationExtraArgs, params: Tree, state: Tree
     ) -> None:
         # `init` may have seen None in place of a whole subtree.
         holes = {
             name
-            for ours in _trees.find(state, _storage.BY_STATE)
+            for ours in states.find(state)
             for name, is_none in _outline(ours[1])
             if is_none
         }
@@ -49,19 +52,19 @@ class Optimizer:
             # This state is the model for ours, as that of NNX has other boxes.
             self._fresh = jax.eval_shape(tx.init, self.tree(seen))
             if _outline(self._fresh) == _outline(state):
-                self.whole = Leaves(seen, numbered(jax.tree.map(_trees.value, state)))
+                self.whole = Leaves(seen, numbered(jax.tree.map(kinds.value, state)))
                 return
-        raise TypeError(f"state does not fit tx and params. {_trees.advice(state)}")
+        raise TypeError(f"state does not fit tx and params. {states.advice(state)}")
 
-    def _guesses(self, holes: set[str], state: Any) -> Iterator[Values]:
+    def _guesses(self, holes: set[str], state: Tree) -> Iterator[Values]:
         """What `init` may have seen. Equinox users give it None for all else."""
         names = [keystr(path) for path, _ in self._given]
         arrays = {
-            i: _trees.value(x)
+            i: kinds.value(x)
             for i, (path, x) in enumerate(self._given)
             if names[i] not in holes and _may_be_trained(path, x)
         }
-        yield {i: x for i, x in arrays.items() if _trees.is_float(x)}
+        yield {i: x for i, x in arrays.items() if kinds.is_float(x)}
         yield arrays
         absent = {
             max(filter(name.endswith, names), key=len, default=None)
@@ -70,16 +73,16 @@ class Optimizer:
         }
         yield {i: x for i, x in arrays.items() if names[i] not in absent}
 
-    def tree(self, some: Values) -> Any:
+    def tree(self, some: Values) -> Tree:
         """A tree like the parameters, with None for all other leaves."""
         return jax.tree.unflatten(self._treedef, map(some.get, range(len(self._given))))
 
-    def params(self, some: Values) -> Any:
+    def params(self, some: Values) -> Tree:
         """The caller's parameters, with some replaced."""
         leaves = (some.get(i, x) for i, (_, x) in enumerate(self._given))
         return jax.tree.unflatten(self._treedef, leaves)
 
-    def step(self, old: Leaves, grads: Values, part: _part.Part) -> Leaves:
+    def step(self, old: Leaves, grads: Values, part: Part) -> Leaves:
         """Gradients that are missing are zeros."""
         tree = self.tree(
             {i: grads.get(i, _no_gradient(p)) for i, p in old.params.items()}
@@ -88,43 +91,43 @@ class Optimizer:
             tree,
             rebuilt(self._fresh, old.state),
             self.tree(old.params),
-            **{_part.KEYWORD: part._replace(grads=tree)},
+            **{extras.PART: part._replace(grads=tree)},
         )
         places = self.tree({i: i for i in old.params})
         pairs = zip(
-            *(_trees.aligned("updates", x, places) for x in (places, updates)),
+            *(align.aligned("updates", x, places) for x in (places, updates)),
             strict=True,
         )
         new = {
             i: optax.apply_updates(old.params[i], u)
             for i, u in pairs
-            if u is not None and _trees.is_float(old.params.get(i))
+            if u is not None and kinds.is_float(old.params.get(i))
         }
         return Leaves(old.params | new, numbered(state))
 
 
-def numbered(tree: Any) -> Values:
+def numbered(tree: Tree) -> Values:
     return dict(enumerate(jax.tree.leaves(tree)))
 
 
-def rebuilt(like: Any, leaves: Values) -> Any:
+def rebuilt(like: Tree, leaves: Values) -> Tree:
     """The inverse of `numbered`."""
     return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(leaves))
 
 
-def _may_be_trained(path: KeyPath, x: Any) -> bool:
+def _may_be_trained(path: align.Path, x: object) -> bool:
     """A number in a module is one of its settings, such as a dropout rate."""
     if isinstance(x, numbers.Number):
         return not any(isinstance(key, GetAttrKey) for key in path)
-    return isinstance(x, _checks.ARRAY)
+    return isinstance(x, kinds.ARRAY)
 
 
-def _outline(tree: Any) -> list[tuple[str, bool]]:
+def _outline(tree: Tree) -> list[tuple[str, bool]]:
     """Each leaf's name, and whether it is None."""
-    return [(name, x is None) for name, x in _trees.named(tree).items()]
+    return [(name, x is None) for name, x in align.named(tree).items()]
 
 
-def _no_gradient(p: Array) -> Any:
-    if _trees.is_float(p):
+def _no_gradient(p: Array) -> Tree:
+    if kinds.is_float(p):
         return jnp.zeros_like(p)
     return np.zeros(p.shape, jax.dtypes.float0)

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.tree_util import keystr
+from jax.tree_util import PyTreeDef, keystr
 
-from optax_sign import _checks, _jaxprs, _program, _trees
+from optax_sign._arrays import kinds, sharding
+from optax_sign._arrays.kinds import Tree
+from optax_sign._jaxprs import questions
+from optax_sign._jaxprs.program import Program, trace
+from optax_sign._jaxprs.questions import Values
 from optax_sign._layers import batches
 from optax_sign._layers.batches import Batches
 from optax_sign._layers.plan import plan
 from optax_sign._layers.stages import Gradients, Layers, Segment, Visit
-from optax_sign._program import Program, Values
 
 
 class Options(NamedTuple):
@@ -27,10 +30,10 @@ class Passes:
 
     def __init__(
         self,
-        loss: Callable[..., Any],
+        loss: Callable[..., Tree],
         weights: Values,
-        args: Any,
-        kwargs: Any,
+        args: Tree,
+        kwargs: Tree,
         options: Options,
     ) -> None:
         self.weights, self.axis_name = weights.keys(), options.axis_name
@@ -47,7 +50,7 @@ class Passes:
             active |= more
             self.saved.append((stage, saved))
 
-        value, self.zero = program.outputs[0], _jaxprs.zeros(program.types[0])
+        value, self.zero = program.outputs[0], questions.zeros(program.types[0])
         seed = lax.broadcast(self.zero + 1 / size, [size] if size > 1 else [])
         self.cotangents, results = last.both_ways(self.values, active, {value: seed})
         if size > 1:
@@ -78,8 +81,8 @@ class Passes:
         )
 
     def _averaging[T](self, visit: Visit[T]) -> Visit[T]:
-        def averaging(loop: T, n: Array, gradients: Gradients) -> tuple[T, Any]:
-            def averaged(weights: Values) -> tuple[Values, Any]:
+        def averaging(loop: T, n: Array, gradients: Gradients) -> tuple[T, Values]:
+            def averaged(weights: Values) -> tuple[Values, Values]:
                 grads, more = gradients(weights)
                 return self._averaged(grads), more
 
@@ -98,14 +101,18 @@ class Passes:
 
     def _mean(self, name: Hashable, weight: Array, g: Array) -> Array:
         # Where JAX knows what varies along the axis, it has summed over the losses.
-        if name in _jaxprs.varying_axes(self.zero):
+        if name in sharding.varying_axes(self.zero):
             return g / lax.axis_size(name)
-        return g if name in _jaxprs.varying_axes(weight) else lax.pmean(g, name)
+        return g if name in sharding.varying_axes(weight) else lax.pmean(g, name)
 
 
 def _traced(
-    loss: Callable[..., Any], weights: Values, args: Any, kwargs: Any, options: Options
-) -> tuple[Program, Any, Values]:
+    loss: Callable[..., Tree],
+    weights: Values,
+    args: Tree,
+    kwargs: Tree,
+    options: Options,
+) -> tuple[Program, PyTreeDef, Values]:
     """`loss` of one micro-batch, its result's structure, and what each one has alone.
 
     The program's inputs are numbered as the weights are, and then as the arguments.
@@ -115,7 +122,7 @@ def _traced(
     leaves, batch, keys = {}, {}, {}
     for i, (path, x) in enumerate(paths, first):
         leaves[i] = x
-        if path[0].idx == 0 and isinstance(x, _checks.ARRAY):
+        if path[0].idx == 0 and isinstance(x, kinds.ARRAY):
             batch[i] = (
                 x if size == 1 else batches.split_batch(keystr(path[2:]), x, size)
             )
@@ -127,7 +134,7 @@ def _traced(
         )
     inputs = weights | Batches(size, batch.keys()).first(batch) | keys
 
-    def fn(given: Values) -> Any:
+    def fn(given: Values) -> Tree:
         arguments = (given[i] if i in inputs else x for i, x in leaves.items())
         batch, rest, named = jax.tree.unflatten(treedef, arguments)
         result = loss({i: given[i] for i in weights}, *batch, *rest, **named)
@@ -136,7 +143,7 @@ def _traced(
         if (
             is_pair != options.has_aux
             or getattr(value, "shape", None) != ()
-            or not _trees.is_float(value)
+            or not kinds.is_float(value)
         ):
             raise TypeError(
                 "loss must return a float scalar, or (scalar, aux) if has_aux is True."
@@ -145,7 +152,7 @@ def _traced(
 
     gaps = dict.fromkeys(range(first + len(paths)), 0)
     try:
-        program, shapes = _program.trace(fn, gaps | inputs)
+        program, shapes = trace(fn, gaps | inputs)
     except (TypeError, ValueError) as error:
         if size > 1:
             error.add_note(

@@ -3,11 +3,9 @@
 import collections
 from collections.abc import Iterator, Sequence, Set
 
-import jax
-
+from optax_sign._jaxprs.program import Op, Program, Scan
 from optax_sign._layers.batches import Batches
 from optax_sign._layers.stages import Layers, Segment, Stack
-from optax_sign._program import Op, Program, Scan
 
 # They treat one layer as they treat the stack.
 _VIEWS = "convert_element_type", "transpose", "copy", "sharding_constraint", "reshard"
@@ -25,7 +23,7 @@ def plan(
     stacks = {
         i: found
         for i, found in _stacks(program, weights).items()
-        if program.ops[i].eqn.params["length"] != 0
+        if Scan.of(program.ops[i]).length != 0
     }
     cuts, last = {*stacks}, max(stacks, default=0)
     # An effect gets a stage of its own, so that no other has to repeat it.
@@ -83,7 +81,7 @@ class _Cutter:
 def _check_refs(program: Program, batches: Batches) -> None:
     """Stages pass no derivative through a ref, and interleave the micro-batches."""
     for op in program.ops:
-        if any(isinstance(v.aval, jax.ref.AbstractRef) for v in op.eqn.outvars):
+        if op.makes_a_ref:
             raise ValueError("loss makes a ref. Use plain arrays, or the plain step.")
         if batches.size > 1 and "WriteEffect" in op.effects:
             raise ValueError(
@@ -131,6 +129,5 @@ def _xs(op: Op, made_by: dict[int, Op]) -> Iterator[tuple[int, list[Op]]]:
 def _layer_axis(views: Sequence[Op]) -> int:
     axis = 0
     for view in reversed(views):
-        if view.name == "transpose":
-            axis = view.eqn.params["permutation"][axis]
+        axis = view.source_axis(axis)
     return axis

@@ -6,17 +6,16 @@ the work on them.
 """
 
 import functools
-from typing import Any
 
-import jax
 from jax import Array, lax
 
-from optax_sign import _xla
+from optax_sign._arrays import fences
+from optax_sign._arrays.kinds import Leaf, each
+from optax_sign._jaxprs.questions import Values
 from optax_sign._layers.coupling import layer_axes
 from optax_sign._layers.leaves import Leaves, Optimizer
 from optax_sign._layers.stages import Gradients, Layers, Visit
-from optax_sign._part import Part
-from optax_sign._program import Values
+from optax_sign._trees.extras import Part
 
 
 class Sliced:
@@ -35,17 +34,19 @@ class Sliced:
         """A visit that steps a layer in place, and the stacks that it starts from."""
         axes = self.axes[id(scan)]
 
-        def visit(stacks: Leaves, n: Array, gradients: Gradients) -> tuple[Leaves, Any]:
-            def put(x: Array, new: Array, axis: int) -> Array:
+        def visit(
+            stacks: Leaves, n: Array, gradients: Gradients
+        ) -> tuple[Leaves, Values]:
+            def put(x: Array, new: Array, axis: int) -> Leaf:
                 return lax.dynamic_update_index_in_dim(x, new.astype(x.dtype), n, axis)
 
             # Without the fence XLA would read the stacks late, and so copy them.
-            layer = _xla.fenced(lambda: _layer(stacks, axes, n))
+            layer = fences.fenced(lambda: _layer(stacks, axes, n))
             grads, more = gradients(layer.params)
             new = self.optimizer.step(
                 self.cut.merged(layer), grads, Part(n, self.squares)
             )
-            return jax.tree.map(put, stacks, new.picked(axes), axes), more
+            return each(put, stacks, new.picked(axes), axes), more
 
         return visit, self.optimizer.whole.picked(axes)
 
@@ -56,6 +57,4 @@ class Sliced:
 
 
 def _layer(stacks: Leaves, axes: Leaves, n: Array | int) -> Leaves:
-    return jax.tree.map(
-        lambda x, axis: lax.dynamic_index_in_dim(x, n, axis), stacks, axes
-    )
+    return each(lambda x, axis: lax.dynamic_index_in_dim(x, n, axis), stacks, axes)

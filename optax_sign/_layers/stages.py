@@ -7,14 +7,15 @@ no derivative, or one that is not finite.
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from optax_sign import _jaxprs
+from optax_sign._jaxprs import questions
+from optax_sign._jaxprs.program import Op, Program, Scan
+from optax_sign._jaxprs.questions import Values
 from optax_sign._layers.batches import Batches, added, finished, zero_sums
-from optax_sign._program import Op, Program, Scan, Values
 
 # For each result of a stage, the inputs whose derivatives reach it.
 type Sources = dict[int, set[int]]
@@ -59,7 +60,7 @@ class Segment(NamedTuple):
 
     def _sources(self, values: Values, active: Set[int]) -> Sources:
         given = self.batches.first(self._given(values))
-        return _jaxprs.sources(self._run(self.outputs), given, active)
+        return questions.sources(self._run(self.outputs), given, active)
 
     def _given(self, values: Values) -> Values:
         return {v: values[v] for v in self.inputs}
@@ -94,9 +95,10 @@ class Saved(NamedTuple):
 
 
 # `visit(loop, n, gradients)` calls `gradients` once, with the weights of layer `n`.
-# That gives their gradients and something more, to be returned after the next `loop`.
-type Gradients = Callable[[Values], tuple[Values, Any]]
-type Visit[T] = Callable[[T, Array, Gradients], tuple[T, Any]]
+# That gives their gradients, and those of the other inputs. `visit` returns the next
+# `loop`, and the latter.
+type Gradients = Callable[[Values], tuple[Values, Values]]
+type Visit[T] = Callable[[T, Array, Gradients], tuple[T, Values]]
 
 
 class Layers(NamedTuple):
@@ -123,13 +125,14 @@ class Layers(NamedTuple):
         effects = [op for op in self.scan.body.ops if op.effects]
         run = self._run(range(len(self.op.outputs)), effects)
 
-        def layer(carry: Values, n: Array) -> tuple[Values, Any]:
+        def layer(carry: Values, n: Array) -> tuple[Values, tuple[Values, Values]]:
             arguments = self._arguments(given, n, carry, self.weights(values, n))
             results = self._inner.map(run, arguments)
             new = {j: results.pop(self._output(j)) for j in carry}
             return new, (carry, results)
 
-        end, (carries, ys) = self._loop(layer, start, self.scan.reverse)
+        end, stacked = self._loop(layer, start, self.scan.reverse)
+        carries, ys = stacked
         results = {self._output(j): x for j, x in end.items()} | self._batches_first(ys)
         first = self._arguments(given, 0, start, self.weights(values, 0))
         sources = self._sources(self._inner.first(first), active)
@@ -154,7 +157,9 @@ class Layers(NamedTuple):
         d_carry |= {j: d_outputs.pop(self._output(j), d) for j, d in d_carry.items()}
         constants = {j: given[j] for j in inputs if j < self.scan.carries.start}
 
-        def layer(carry: tuple[T, Values, Values], n: Array) -> tuple[Any, Values]:
+        def layer(
+            carry: tuple[T, Values, Values], n: Array
+        ) -> tuple[tuple[T, Values, Values], Values]:
             loop, d_carry, sums = carry
 
             def gradients(weights: Values) -> tuple[Values, Values]:
@@ -187,7 +192,7 @@ class Layers(NamedTuple):
         run = self._run(range(len(self.op.outputs)))
         ours = {j for j, v in enumerate(self.op.inputs) if v in active} | {*self.stacks}
         while True:
-            sources = _jaxprs.sources(run, arguments, ours)
+            sources = questions.sources(run, arguments, ours)
             more = {j for j in self.scan.carries if sources.get(self._output(j))}
             if more <= ours:
                 return sources
@@ -213,7 +218,7 @@ class Layers(NamedTuple):
     def _is_broadcast(self, carry: int) -> bool:
         return self.batches.size > 1 and self.op.inputs[carry] not in self.batches.split
 
-    def _for_each_batch(self, carry: int, x: Any) -> Array:
+    def _for_each_batch(self, carry: int, x: Array) -> Array:
         return lax.broadcast(x, [self.batches.size]) if self._is_broadcast(carry) else x
 
     def _batches_first(self, ys: Values) -> Values:
@@ -244,12 +249,14 @@ class Layers(NamedTuple):
 
         return run
 
-    def _loop(self, layer: Callable[..., Any], start: Any, reverse: bool) -> Any:
+    def _loop[C, Y](
+        self, layer: Callable[[C, Array], tuple[C, Y]], start: C, reverse: bool
+    ) -> tuple[C, Y]:
         return lax.scan(layer, start, jnp.arange(self.scan.length), reverse=reverse)
 
 
 def _at(x: Array, n: Array | int, axis: int) -> Array:
-    return lax.dynamic_index_in_dim(x, n, int(axis), keepdims=False)
+    return cast(Array, lax.dynamic_index_in_dim(x, n, int(axis), keepdims=False))
 
 
 def _union(sources: Sources, outputs: Iterable[int]) -> set[int]:

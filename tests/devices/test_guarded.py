@@ -9,15 +9,15 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
 from optax_sign import accumulated, guarded
-from tests.devices.test_meshes import (
+from tests.devices.meshes import (
     PARAMS,
     SPECS,
     assert_replicas_equal,
     assert_sharded_like,
+    every_mesh,
     mesh_of,
     place,
 )
-from tests.devices.test_parts import every_mesh
 from tests.helpers import assert_identical, make, normal, stepper, wide
 
 NORM = np.sqrt(sum((wide(p) ** 2).sum() for p in PARAMS.values()))

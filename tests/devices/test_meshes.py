@@ -15,6 +15,14 @@ from jax.sharding import PartitionSpec as P
 
 import optax_sign
 from tests.devices import distributed
+from tests.devices.meshes import (
+    PARAMS,
+    SPECS,
+    assert_replicas_equal,
+    assert_sharded_like,
+    mesh_of,
+    place,
+)
 from tests.helpers import (
     ROOT,
     assert_identical,
@@ -22,31 +30,12 @@ from tests.helpers import (
     every_state,
     make,
     normal,
+    restore,
+    save,
     stepper,
 )
-from tests.test_checkpoints import restore, save
 
-PARAMS = {
-    "both": normal(16, 32, dtype="bfloat16"),
-    "last": normal(3, 8, seed=1),
-    "conv": normal(8, 64, 3, 3, dtype="bfloat16"),
-    "none": normal(24, dtype="float16"),
-}
-SPECS = {
-    "both": P("x", "y"),
-    "last": P(None, ("x", "y")),
-    "conv": P("x", "y"),
-    "none": P(),
-}
 COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|collective-|reduce-scatter")
-
-
-def mesh_of(kind=AxisType.Auto, shape=(2, 4)):
-    return jax.make_mesh(shape, ("x", "y"), (kind, kind), devices=jax.devices("cpu"))
-
-
-def place(tree, mesh):
-    return jax.device_put(tree, {k: NamedSharding(mesh, s) for k, s in SPECS.items()})
 
 
 def run(step, params, state, grads):
@@ -58,18 +47,6 @@ def run(step, params, state, grads):
 def on_one_device(tx):
     params = jax.device_put(PARAMS, jax.devices("cpu")[0])
     return run(jax.jit(stepper(tx)), params, tx.init(params), params)
-
-
-def assert_sharded_like(params, state):
-    for tree in state:
-        for name, x in tree.items() if isinstance(tree, dict) else ():
-            assert x.sharding.is_equivalent_to(params[name].sharding, x.ndim), name
-
-
-def assert_replicas_equal(tree):
-    for x in jax.tree.leaves(tree):
-        for shard in x.addressable_shards:
-            assert_identical(shard.data, np.asarray(x)[shard.index])
 
 
 @every_state

@@ -11,12 +11,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from optax_sign import guarded, layerwise_step
-from tests.devices.test_meshes import assert_sharded_like, mesh_of
-from tests.helpers import assert_identical, make, normal
-from tests.test_layerwise import PARAMS, SGD, X, plain_step, tied
-from tests.test_rows import step
-
-every_mesh = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+from tests.devices.meshes import assert_sharded_like, every_mesh, mesh_of
+from tests.helpers import assert_identical, make, normal, step_rows
+from tests.layers import PARAMS, SGD, X, plain_step, tied
 
 
 @every_mesh
@@ -31,7 +28,7 @@ def test_rows(kind, fmt, table, batch):
         {"t": normal(6, 4)},
         np.array([3, 15, 3, -2, 16, 8]),
     )
-    run = jax.jit(step, static_argnums=0)
+    run = jax.jit(step_rows, static_argnums=0)
     want = run(tx, params, tx.init(params), g, ids)
     with jax.set_mesh(mesh_of(kind)):
         params = jax.device_put(params, table)

@@ -1,0 +1,1 @@
+"""The functions that `optax_sign` exports, with their documentation."""
