@@ -118,7 +118,8 @@ class _Lifted:
         **extra_args: Any,
     ) -> tuple[Tree, Tree]:
         tree, part = self.layout.tree(state), extras.Part.among(extra_args)
-        weights, decays = _weights(params, tree), self._decays(params, tree)
+        weights = _weights(params, tree)
+        decays = self._decays(params, tree, len(weights))
         if part.masks is not None:
             part.masks.append(decays)
         verdict, on_the_fly = None, extras.ON_THE_FLY in extra_args
@@ -145,8 +146,8 @@ class _Lifted:
             gate.vouch(self.layout.trees, state, updates, new)
         return updates, new
 
-    def _decays(self, params: Tree, tree: Tree) -> tuple[bool, ...]:
-        size, mask = int(align.structure(tree).num_leaves), self.mask
+    def _decays(self, params: Tree, tree: Tree, size: int) -> tuple[bool, ...]:
+        mask = self.mask
         if self.weight_decay is None:
             return (False,) * size
         checks.params_given("weight_decay", params)
