@@ -203,8 +203,8 @@ def finetuning() -> None:
 
 
 RATES = {
-    "`optax.adamw`, float32": [0, 2**-15, 2**-14, 2**-13, 2**-12],
-    "layer-wise, bfloat16": [2**-14, 2**-13, 2**-12, 2**-11],
+    "`optax.adamw`, float32": [0, 2**-13, 2**-12, 2**-11],
+    "layer-wise, bfloat16": [2**-12, 2**-11, 2**-10],
 }
 
 if __name__ == "__main__":
