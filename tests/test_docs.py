@@ -16,8 +16,6 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, lenient):
     text, namespace = page.read_text(), {}
-    if "import nnx" in text:
-        pytest.importorskip("flax.nnx", exc_type=ImportError)
     for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         if not snippet.startswith("# Needs"):
             exec(snippet, namespace)

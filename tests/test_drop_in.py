@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 from flax.core import FrozenDict
 from jax import export
 from numpy.testing import assert_allclose
@@ -115,7 +115,6 @@ def refs(tx, p):
 
 @setup
 def nnx_refs(tx, p):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     if not hasattr(nnx, "var_defaults"):
         pytest.skip("This Flax has no var_defaults.")
     with nnx.var_defaults(ref=True):
@@ -192,7 +191,6 @@ def test_children_that_share_a_key_keep_their_own_moments():
 
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_moments_come_in_from_an_nnx_optimizer(fmt):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     old, new = (
         nnx.Optimizer(model, tx, wrt=nnx.Param)

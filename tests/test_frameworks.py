@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import linen as nn
+from flax import nnx
 from flax.training.train_state import TrainState
 
 import optax_sign
@@ -78,8 +79,6 @@ def test_linen_with_boxed_bfloat16_params(rule, fmt):
 
 @every_state
 def test_nnx(rule, fmt):
-    # flax.nnx 0.12.12 does not import on jax 0.12.2.
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Linear(4, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     opt, traces = nnx.Optimizer(model, optimizer(rule, fmt), wrt=nnx.Param), []
 

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen as nn
+from flax import nnx
 from jax import lax
 
 from optax_sign import guarded, layerwise_step
@@ -71,7 +72,6 @@ def test_linen(axis):
 
 @pytest.mark.parametrize("inner", [make("addsign"), optax.sgd(0.1, 0.9)])
 def test_nnx(inner):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Layer(nnx.Module):
         def __init__(self, key):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax import export
 from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose, assert_array_equal
@@ -165,7 +166,6 @@ def test_inside_wrappers(name, head_rows, lenient):
 
 
 def test_in_an_nnx_optimizer(lenient):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Embed(10, 4, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, make("adamax", "16bit"), wrt=nnx.Param)
     before, ids = np.array(model.embedding[...]), jnp.array([3, 3, 5])
