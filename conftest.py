@@ -61,6 +61,17 @@ def lenient():
 
 
 @pytest.fixture
+def unpolished():
+    """For tests of how parts fit together, which LLVM's optimizer would only slow.
+
+    XLA's own passes still run, and they decide the fusions and the memory.
+    """
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def compilations():
     """A list that grows whenever XLA compiles something."""
     events = []

@@ -10,7 +10,8 @@ SHAPES = [(256, 256), (65536,), (64, 128, 3, 3)]
 
 
 def assert_no_temporary(fn, donated, *args):
-    compiled = jax.jit(fn, donate_argnums=donated).lower(*args).compile()
+    quick = {"xla_backend_optimization_level": 0}  # The machine code never runs.
+    compiled = jax.jit(fn, donate_argnums=donated).lower(*args).compile(quick)
     # The smallest array that has a parameter's size would take 65,536 bytes.
     assert compiled.memory_analysis().temp_size_in_bytes < 32768
 

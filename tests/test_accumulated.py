@@ -18,7 +18,7 @@ from tests.helpers import (
     wide,
 )
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = pytest.mark.usefixtures("lenient", "unpolished")
 SGD = optax.sgd(1.0)
 
 

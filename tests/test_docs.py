@@ -14,7 +14,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, lenient):
+def test_page(page, lenient, unpolished):
     text, namespace = page.read_text(), {}
     for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         if not snippet.startswith("# Needs"):

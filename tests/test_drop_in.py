@@ -17,9 +17,9 @@ from jax import export
 from numpy.testing import assert_allclose
 
 import optax_sign
-from tests.helpers import FIRST_STEP, FORMATS, RULES, make, stepper, wide
+from tests.helpers import FIRST_STEP, FORMATS, RULES, cases, make, stepper, wide
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = pytest.mark.usefixtures("lenient", "unpolished")
 SETUPS = {}
 
 
@@ -160,12 +160,10 @@ OURS = [
 @pytest.mark.parametrize("name", SETUPS)
 @pytest.mark.parametrize(
     ("rule", "fmt", "dtype"),
-    [
-        ("optax", "", "float32"),
-        ("in_float32", "", "bfloat16"),
-        ("recipe", "", "bfloat16"),
-        *OURS,
-    ],
+    cases(
+        [("recipe", "", "bfloat16"), *OURS[:2]],
+        [("optax", "", "float32"), ("in_float32", "", "bfloat16"), *OURS[2:]],
+    ),
 )
 def test_setup(name, rule, fmt, dtype):
     is_peer = rule in ("optax", "in_float32")

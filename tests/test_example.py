@@ -3,7 +3,7 @@ import re
 from examples import train
 
 
-def test_each_optimizer_learns_the_digits(capsys):
+def test_each_optimizer_learns_the_digits(capsys, unpolished):
     train.main()
     out, progress_bar = capsys.readouterr()
     accuracies = re.findall(r"([\d.]+)%", out)

@@ -15,7 +15,7 @@ from tests.helpers import KINDS, assert_identical, make, normal
 X = normal(32, 4)
 Y = X @ normal(4, 2, seed=1)
 STEPS = 60
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = pytest.mark.usefixtures("lenient", "unpolished")
 
 # Every kind of state, and the whole recipe.
 every_state = pytest.mark.parametrize(("rule", "fmt"), [*KINDS, ("recipe", "8bit")])

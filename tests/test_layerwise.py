@@ -42,7 +42,7 @@ from tests.layers import (
     tied,
 )
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = pytest.mark.usefixtures("lenient", "unpolished")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from optax_sign import guarded, layerwise_step
 from tests.helpers import make, normal
 from tests.layers import SGD, X, assert_equals_plain, plain_step
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = pytest.mark.usefixtures("lenient", "unpolished")
 KEY = jax.random.key(0, impl="rbg")  # It compiles faster than the default.
 
 

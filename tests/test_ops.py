@@ -44,7 +44,7 @@ def test_step_uses_moments_that_float16_cannot_hold(rule):
 
 @every_paper
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_scalars_may_be_arrays_or_traced(rule, dtype):
+def test_scalars_may_be_arrays_or_traced(rule, dtype, unpolished):
     args = arguments(rule, dtypes=(dtype,) * 4)
     want = call(rule, args)
     arrays = {k: np.full((1, 1), v, np.float32) for k, v in SCALARS[rule].items()}

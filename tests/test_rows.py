@@ -148,7 +148,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("name", WRAPPERS)
 @pytest.mark.parametrize("head_rows", [None, {"w": None, "b": None}])
-def test_inside_wrappers(name, head_rows, lenient):
+def test_inside_wrappers(name, head_rows, lenient, unpolished):
     tx, ids = WRAPPERS[name](make("adamax")), np.array([7, 2])
     table = TABLE.astype("bfloat16" if name == "in_float32" else "f")
     params = {"table": table, "head": {"w": normal(4), "b": normal(2)}}

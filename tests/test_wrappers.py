@@ -39,7 +39,7 @@ NAMES = [
     "lookahead",
     "rounded",
 ]
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = pytest.mark.usefixtures("lenient", "unpolished")
 
 
 def inject(rule, decays=False, **kwargs):
