@@ -1,6 +1,8 @@
 """Settings for the tests and the doctests."""
 
 import gc
+import itertools
+import zlib
 
 import hypothesis
 import jax
@@ -32,12 +34,21 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a table over rules and formats, a plain run takes these and CI the rest."""
-    quick = ["adamax full", "adamax 8bit", "cautious 16bit", "addsign 8bit"]
+    """Of a table over rules or formats, a plain run takes two kinds, and CI the rest.
+
+    Which two depends on the test's name, so a plain run still meets every kind.
+    """
+    tables = {}
     for item in items:
         case = item.callspec.params if hasattr(item, "callspec") else {}
-        is_table = case.get("rule") in RULES and "fmt" in case
-        if is_table and "{rule} {fmt}".format(**case) not in quick:
+        if case.get("rule") in RULES or ("rule" not in case and "fmt" in case):
+            table = tables.setdefault((item.path, item.originalname), {})
+            table.setdefault((case.get("rule"), case.get("fmt")), []).append(item)
+    for (_, name), table in tables.items():
+        kinds = list(table.values())
+        first = zlib.crc32(name.encode()) % len(kinds)
+        others = (kinds[first:] + kinds[:first])[2:]
+        for item in itertools.chain(*others):
             item.add_marker("thorough")
 
 

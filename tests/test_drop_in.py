@@ -161,8 +161,8 @@ OURS = [
 @pytest.mark.parametrize(
     ("rule", "fmt", "dtype"),
     cases(
-        [("recipe", "", "bfloat16"), *OURS[:2]],
-        [("optax", "", "float32"), ("in_float32", "", "bfloat16"), *OURS[2:]],
+        [("recipe", "", "bfloat16"), *OURS],
+        [("optax", "", "float32"), ("in_float32", "", "bfloat16")],
     ),
 )
 def test_setup(name, rule, fmt, dtype):
