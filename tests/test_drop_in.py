@@ -162,7 +162,11 @@ OURS = [
     ("rule", "fmt", "dtype"),
     cases(
         [("recipe", "", "bfloat16"), *OURS],
-        [("optax", "", "float32"), ("in_float32", "", "bfloat16")],
+        [
+            ("optax", "", "float32"),
+            ("guarded", "", "float32"),
+            ("in_float32", "", "bfloat16"),
+        ],
     ),
 )
 def test_setup(name, rule, fmt, dtype):
@@ -172,7 +176,7 @@ def test_setup(name, rule, fmt, dtype):
     peer = optax.adamax(0.1)
     others = {"optax": peer, "in_float32": optax_sign.in_float32(peer)}
     guarded = optax_sign.guarded(make("adamax", weight_decay=1.0), 1.0)
-    others["recipe"] = optax_sign.accumulated(guarded, 1)
+    others |= {"guarded": guarded, "recipe": optax_sign.accumulated(guarded, 1)}
     tx = others.get(rule) or make(rule, fmt, weight_decay=1.0, mask=lambda p: True)
     results = jax.tree.leaves(SETUPS[name](tx, jnp.full((4, 8), 0.5, dtype)))
     assert results

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from optax_sign._arrays import cheap, codes, fences, kinds
+from optax_sign._arrays import codes, fences, kinds
 from optax_sign._arrays.kinds import Arrays
 from optax_sign._arrays.rounding import (
     NEAREST,
@@ -133,7 +133,8 @@ class _RatioView(View):
     @override
     def mixed_ratio(self, a: Array, b: Array, g: Array, eps: Array) -> Array:
         # A stored `v` is below `abs(g)` by its rounding at most, unless out of range.
-        fresh = cheap.maximum(-1.125, cheap.minimum(1.125, quotient(g, self.v, eps)))
+        # `cheap`'s bounds would read the quotient twice, so jax 0.7 would store it.
+        fresh = jnp.clip(quotient(g, self.v, eps), -1.125, 1.125)
         return a * self.ratio(eps) + b * fresh
 
 

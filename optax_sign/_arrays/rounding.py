@@ -23,8 +23,9 @@ NEAREST = np.uint32(1 << 31)
 STATE_STREAM, WEIGHT_STREAM, CHAIN_STREAM = range(3)
 
 
-def _strides() -> np.ndarray:
-    """Factors for a gradient's bits, each of which spreads nearby values evenly.
+@jax.jit  # On jax 0.7, a constant array in the caller's `jit` would break its refs.
+def _stride(choice: Array) -> Array:
+    """One of 28 factors for a gradient's bits, which all spread nearby values evenly.
 
     With a fresh state or a saturated count only the gradient varies, over few values.
     A factor drawn freely may crowd their noise together, and so does a stronger hash.
@@ -34,7 +35,8 @@ def _strides() -> np.ndarray:
     golden = (math.sqrt(5) - 1) / 2
     heads = itertools.product(range(2, 9), (1, 2), (1, 2))
     shares = np.array([1 / (a + 1 / (b + 1 / (c + golden))) for a, b, c in heads])
-    return ((np.arange(shares.size) % 8 + shares) / 8 * 2**32).astype(np.uint32)
+    strides = ((np.arange(shares.size) % 8 + shares) / 8 * 2**32).astype(np.uint32)
+    return jnp.asarray(strides)[choice % strides.size]
 
 
 class Dither(NamedTuple):
@@ -54,8 +56,7 @@ class Dither(NamedTuple):
     def draw(cls, count: Array, stream: int, seed: ArrayLike) -> "Dither":
         salt = _mix(_mix(jnp.asarray(seed).astype(jnp.uint32)) + (2 * stream + 1))
         start = _mix(count.astype(jnp.uint32) + salt)
-        strides = jnp.asarray(_strides())
-        return cls(_mix(start + salt) | 1, start, strides[start % strides.size])
+        return cls(_mix(start + salt) | 1, start, _stride(start))
 
     def noise(self, g: Array, first: ArrayLike) -> Array:
         """The noise for each element of `g`, whose positions count up from `first`."""

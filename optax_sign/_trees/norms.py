@@ -105,4 +105,5 @@ def _local_squares(arrays: list[Array], dtype: np.dtype) -> Array:
     # Only a sum that is out of range takes a second pass.
     scale = jnp.where(plain > up, down, jnp.where(plain < down, up, one))
     total = lax.cond(scale == one, lambda: plain, lambda: at(scale))
-    return jnp.where(scales == scale, total, 0)
+    # One by one, as on jax 0.7 a constant array would break a caller's refs.
+    return jnp.stack([jnp.where(scale == s, total, 0) for s in scales])
