@@ -139,6 +139,14 @@ def test_a_pickled_optimizer_does_not_compile_again(compilations):
         assert not compilations
 
 
+def test_the_wrappers_can_be_pickled():
+    tx = optax_sign.in_float32(
+        optax_sign.accumulated(optax_sign.guarded(make("addsign")), 1)
+    )
+    copy, g = cloudpickle.loads(cloudpickle.dumps(tx)), jnp.ones(31)
+    assert_identical(copy.update(g, tx.init(g), g), tx.update(g, tx.init(g), g))
+
+
 @pytest.mark.parametrize(
     ("rule", "fmt", "dtype"),
     [

@@ -5,6 +5,7 @@ A set-up takes one step from 0.5, with a gradient of 1, and returns the new weig
 
 import collections
 import contextlib
+from itertools import cycle
 
 import jax
 import jax.numpy as jnp
@@ -151,7 +152,7 @@ def as_a_static_argument(tx, p):
 
 # Every rule and every format, with and without rounding of the weights.
 OURS = [
-    *zip(RULES, FORMATS[::-1] + FORMATS[1:2], ["bfloat16", "float32"] * 2, strict=True),
+    *zip(RULES, cycle(FORMATS[::-1] + FORMATS[1:2]), cycle(["bfloat16", "float32"])),
     ("adamax", "full", "float32"),
     ("addsign", "8bit", "float16"),
 ]

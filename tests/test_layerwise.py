@@ -41,6 +41,7 @@ from tests.layers import (
     plain_step,
     tied,
 )
+from tests.wrappers import jitted, plain
 
 pytestmark = pytest.mark.usefixtures("lenient", "unpolished")
 
@@ -309,6 +310,43 @@ def has_three_layers(params):
     return jax.tree.map(lambda p: p.shape[0] == 3, params)
 
 
+def has_no_axis_of_one(params):
+    return jax.tree.map(lambda p: 1 not in p.shape, params)
+
+
+def is_large(params):
+    return jax.tree.map(lambda p: p.squeeze().size > 20, params)
+
+
+@pytest.mark.parametrize(
+    ("mask", "wrap"),
+    [
+        (has_three_layers, lambda tx: tx),
+        (has_no_axis_of_one, lambda tx: groups(a=SGD, b=tx)),
+        (is_large, lambda tx: guarded(jitted(tx))),
+    ],
+)
+def test_our_masks_see_whole_stacks(mask, wrap):
+    assert_equals_plain(tied, tx=wrap(make("addsign", weight_decay=1.0, mask=mask)))
+
+
+@pytest.mark.parametrize("setup", ["refs", "jitted refs", "disable_jit"])
+def test_other_ways_to_call(setup):
+    def loss(w, x):
+        return lax.scan(lambda x, w: (x * w, None), x, w)[0].sum(), {"name": "tiny"}
+
+    step, w = layerwise_step(SGD, loss, has_aux=True), jnp.full((2, 2), 2.0)
+
+    def run(w):
+        new, _, (_, aux) = step(w, SGD.init(w), jnp.ones(2))
+        assert aux == {"name": "tiny"}
+        return new
+
+    run = jax.jit(run) if setup == "jitted refs" else run
+    with jax.disable_jit(setup == "disable_jit"):
+        assert_allclose(run(jax.new_ref(w) if "refs" in setup else w), 1.8)
+
+
 def by_leaf(fn):
     return optax.stateless(lambda g, _: jax.tree.map(fn, g))
 
@@ -333,7 +371,12 @@ def by_leaf(fn):
         by_leaf(lambda g: g[::-1]),
         by_leaf(lambda g: g.at[0].set(0)),
         optax.adamw(0.1, mask=has_three_layers),
-        make("addsign", weight_decay=0.1, mask=has_three_layers),
+        optax.adamw(0.1, mask=has_no_axis_of_one),
+        plain(make("addsign", weight_decay=0.1, mask=has_no_axis_of_one)),
+        optax.partition({True: SGD, False: optax.sgd(0.5)}, has_three_layers),
+        optax.partition(
+            {True: SIGN, False: make("addsign", "full", 0.5)}, has_no_axis_of_one
+        ),
         optax.stateless(lambda g, _: optax.tree.scale(g["embed"].max(), g)),
     ],
 )

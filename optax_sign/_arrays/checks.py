@@ -1,6 +1,7 @@
 """Errors for bad dtypes, shapes and hyper-parameters."""
 
 import contextlib
+import functools
 import math
 import numbers
 import traceback
@@ -53,7 +54,13 @@ def jit[**P, T](fn: Callable[P, T], statics: int = 0, name: str = "") -> Callabl
 
     traced.__name__ = name or fn.__name__
     jitted = jax.jit(traced, static_argnums=range(1 + statics))
-    return lambda *args, **kwargs: jitted(_enabled(), *args, **kwargs)
+
+    @functools.wraps(fn)  # So that it is pickled by name.
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = jitted(_enabled(), *args, **kwargs)
+        return result
+
+    return call
 
 
 def _enabled() -> bool:

@@ -105,7 +105,8 @@ class Program(NamedTuple):
 
 def trace(fn: Callable[..., Tree], *args: Tree) -> tuple[Program, Tree]:
     """`fn` of arrays as a program, and the shapes of its result."""
-    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    with jax.disable_jit(False):  # Or each scan would be unrolled.
+        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     return _read(jaxpr), shapes
 
 

@@ -1,11 +1,11 @@
 """Questions that a jaxpr answers."""
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from typing import Any
 
 import jax
+import numpy as np
 from jax import export
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.interpreters import ad, partial_eval
@@ -19,6 +19,8 @@ type Closed = Any  # A jaxpr with its constants. Its class differs between versi
 # A jitted function whose name starts so treats each layer alone. Ours read an element's
 # position, but only for the noise, and are told the layer.
 ELEMENTWISE = "optax_sign_elementwise_"
+# JAX leaves these out where an axis has a size of 1.
+_LAYOUTS = "broadcast_in_dim", "reshape", "squeeze", "transpose"
 
 
 def named_axes(fn: Callable[[], object], inputs: Tree) -> tuple[Hashable, ...]:
@@ -82,20 +84,51 @@ def mixes_symbolic_axes(closed: Closed) -> str | None:
     return next((e.primitive.name for e in operations(live.eqns) if _mixes(e)), None)
 
 
-def arithmetic(closed: Closed) -> Counter[str]:
-    """How many sums and products there are, whatever their shapes."""
-    names = (eqn.primitive.name for eqn in operations(closed.jaxpr.eqns))
-    return Counter(name for name in names if name in ("add", "sub", "mul", "div"))
+def fingerprints(closed: Closed, inputs: Sequence[Hashable]) -> list[int]:
+    """For each output, a hash of how it comes from `inputs`, whatever their shapes."""
+    jaxpr = closed.jaxpr if hasattr(closed, "jaxpr") else closed
+    known: dict[Var, Hashable] = dict(
+        zip(jaxpr.invars[::-1], inputs[::-1], strict=False)
+    )
+    constants = map(_scalar, getattr(closed, "consts", ()))
+    known.update(zip(jaxpr.constvars, constants, strict=False))
+
+    def read(v: Var | Literal) -> Hashable:
+        return _scalar(v.val) if isinstance(v, Literal) else known.get(v)
+
+    for eqn in jaxpr.eqns:
+        name, args = eqn.primitive.name, tuple(map(read, eqn.invars))
+        inner = tuple(tuple(fingerprints(part, args)) for part in _parts(eqn))
+        for i, v in enumerate(eqn.outvars):
+            if name in _LAYOUTS:
+                known[v] = args[0]
+            else:
+                is_call = name == "jit" and inner
+                known[v] = inner[0][i] if is_call else hash((name, args, inner, i))
+    return [hash(read(v)) for v in jaxpr.outvars]
+
+
+def _scalar(x: Leaf) -> Hashable:
+    is_known = not kinds.is_traced(x) and not np.shape(x)
+    return str(x) if is_known else None
+
+
+def _parts(eqn: JaxprEqn) -> list[Closed]:
+    """What a call or a loop holds, unless it is known to be elementwise."""
+    values = jax.tree.leaves(list(eqn.params.values()))
+    return [] if _is_elementwise(eqn) else [x for x in values if hasattr(x, "eqns")]
+
+
+def _is_elementwise(eqn: JaxprEqn) -> bool:
+    return str(eqn.params.get("name")).startswith(ELEMENTWISE)
 
 
 def operations(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
     """These equations, with each call or loop replaced by what it holds."""
     for eqn in eqns:
-        inner = [
-            x for x in jax.tree.leaves(list(eqn.params.values())) if hasattr(x, "eqns")
-        ]
-        if str(eqn.params.get("name")).startswith(ELEMENTWISE):
+        if _is_elementwise(eqn):
             continue
+        inner = _parts(eqn)
         is_call = inner and not eqn.primitive.name.startswith(("reduce", "scatter"))
         if not is_call or export.is_symbolic_dim(eqn.params.get("length", 0)):
             yield eqn

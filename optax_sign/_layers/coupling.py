@@ -32,7 +32,8 @@ def layer_axes(optimizer: Optimizer, scans: list[Layers]) -> list[Leaves]:
     try:
         state = jax.eval_shape(optimizer.tx.init, optimizer.tree(params))
         symbolic = Leaves(params, numbered(state))
-        traced, summary = _traced(optimizer, symbolic)
+        traced = _traced(optimizer, symbolic)
+        one_layer = _formulas(optimizer, kinds.each(_one_layer, symbolic))
     except Exception as error:
         _traced(optimizer, whole)  # Any other fault shows as it is.
         _refuse("depends on their number", error)
@@ -49,23 +50,31 @@ def layer_axes(optimizer: Optimizer, scans: list[Layers]) -> list[Leaves]:
             raise ValueError(
                 "The state is sharded over its layers. Shard another axis."
             )
-    # A symbol equals no number, so a mask that asks for one silently takes another way.
-    if summary != _traced(optimizer, whole)[1]:
+    # Labels that read a shape may choose otherwise for one layer than for the stack.
+    if one_layer != _formulas(optimizer, whole):
         _refuse("depends on their number")
     return axes
 
 
-def _traced(optimizer: Optimizer, old: Leaves) -> tuple[questions.Closed, object]:
-    """A step's jaxpr, and a summary of it that does not show the shapes."""
-    masks: list[tuple[bool, ...]] = []
-
+def _traced(optimizer: Optimizer, old: Leaves) -> questions.Closed:
     def step(grads: Values, old: Leaves) -> Leaves:
         squares = jnp.zeros(3, norms.dtype_for(grads))
-        return optimizer.step(old, grads, Part(squares=squares, masks=masks))
+        return optimizer.step(old, grads, Part(squares=squares))
 
     grads = {i: p for i, p in old.params.items() if kinds.is_float(p)}
-    traced = jax.make_jaxpr(step)(grads, old)
-    return traced, (masks, questions.arithmetic(traced))
+    return jax.make_jaxpr(step)(grads, old)
+
+
+def _formulas(optimizer: Optimizer, old: Leaves) -> list[int]:
+    """What a step does to each array. Only shapes and dtypes go in, not shardings."""
+    shapes = kinds.each(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), old)
+    traced = _traced(optimizer, shapes)
+    return questions.fingerprints(traced, range(len(traced.in_avals)))
+
+
+def _one_layer(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    shape = [1 if export.is_symbolic_dim(n) else n for n in x.shape]
+    return jax.ShapeDtypeStruct(shape, x.dtype)
 
 
 def _is_stacked(x: jax.ShapeDtypeStruct) -> bool:
@@ -80,7 +89,7 @@ def _refuse(problem: str, cause: Exception | None = None) -> NoReturn:
     raise TypeError(
         f"tx must treat each layer alone, but it {problem}. To clip by the global "
         "norm or to skip bad steps, put guarded(tx, max_norm) outermost. To "
-        "accumulate, pass micro_batches. If a mask or labels read shapes, compute them "
+        "accumulate, pass micro_batches. If labels or masks read shapes, compute them "
         "once and pass the tree. Anything else that couples layers, such as LAMB, "
         "needs the plain step: jax.grad, tx.update and optax.apply_updates."
     ) from cause

@@ -53,6 +53,7 @@ class Optimizer:
             self._fresh = jax.eval_shape(tx.init, self.tree(seen))
             if _outline(self._fresh) == _outline(state):
                 self.whole = Leaves(seen, numbered(jax.tree.map(kinds.value, state)))
+                self._shapes = extras.Shapes.of(self.tree(seen))
                 return
         raise TypeError(f"state does not fit tx and params. {states.advice(state)}")
 
@@ -91,7 +92,7 @@ class Optimizer:
             tree,
             rebuilt(self._fresh, old.state),
             self.tree(old.params),
-            **{extras.PART: part._replace(grads=tree)},
+            **{extras.PART: part._replace(grads=tree, shapes=self._shapes)},
         )
         places = self.tree({i: i for i in old.params})
         pairs = zip(
@@ -119,7 +120,7 @@ def _may_be_trained(path: align.Path, x: object) -> bool:
     """A number in a module is one of its settings, such as a dropout rate."""
     if isinstance(x, numbers.Number):
         return not any(isinstance(key, GetAttrKey) for key in path)
-    return isinstance(x, kinds.ARRAY)
+    return isinstance(x, (*kinds.ARRAY, jax.Ref)) or kinds.is_traced(x)
 
 
 def _outline(tree: Tree) -> list[tuple[str, bool]]:

@@ -1,5 +1,7 @@
 """A loss's forward pass, and backward passes that hand over one layer at a time."""
 
+import dataclasses
+import numbers
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -23,6 +25,18 @@ class Options(NamedTuple):
     has_aux: bool
     micro_batches: int
     axis_name: Hashable | None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Static:
+    """A leaf of `aux` that a jaxpr cannot hold, such as a string."""
+
+    value: object
+
+
+def _is_numeric(x: object) -> bool:
+    return isinstance(x, (*kinds.ARRAY, numbers.Number))
 
 
 class Passes:
@@ -57,7 +71,11 @@ class Passes:
             outputs = [results[value].mean(), *map(results.get, program.outputs[1:])]
         else:
             outputs = list(map(results.get, program.outputs))
-        self.result = jax.tree.unflatten(treedef, outputs)
+        self.result = jax.tree.map(
+            lambda x: x.value if isinstance(x, _Static) else x,
+            jax.tree.unflatten(treedef, outputs),
+            is_leaf=lambda x: isinstance(x, _Static),
+        )
 
     def backward[T](
         self, visitor: Callable[[Layers], tuple[Visit[T], T]]
@@ -148,7 +166,7 @@ def _traced(
             raise TypeError(
                 "loss must return a float scalar, or (scalar, aux) if has_aux is True."
             )
-        return result
+        return jax.tree.map(lambda x: x if _is_numeric(x) else _Static(x), result)
 
     gaps = dict.fromkeys(range(first + len(paths)), 0)
     try:

@@ -141,7 +141,7 @@ class _Leaf(NamedTuple):
     def as_given(self) -> Leaf:
         """The mean in the gradient's dtype. The gradient itself is gone by the step."""
         g = kinds.value(self.g)
-        return None if kinds.is_absent(g) else self.mean.astype(g.dtype)
+        return None if kinds.is_absent(g) else self.mean.astype(jax.typeof(g).dtype)
 
     def unless_frozen(self, update: Leaf) -> Leaf:
         """A leaf that got nothing but None stays, where a mean of 0 would decay it."""

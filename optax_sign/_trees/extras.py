@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.tree_util import keystr
 
-from optax_sign._arrays.kinds import Tree
-from optax_sign._trees import states
+from optax_sign._arrays.kinds import Leaf, Tree
+from optax_sign._trees import align, states
 
 type Extras = Mapping[str, Any]
 
@@ -39,13 +41,36 @@ def offer(
     return tx.update(grads, state, params, **extras)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """Those of the whole parameters, each with its path."""
+
+    pairs: tuple[tuple[str, tuple[int, ...]], ...] = ()
+
+    @classmethod
+    def of(cls, params: Tree) -> "Shapes":
+        leaves = jax.tree.leaves_with_path(params)
+        return cls(tuple((keystr(path), p.shape) for path, p in leaves))
+
+    def restored(self, params: Tree) -> Tree:
+        """`params` as a mask must see them, with zeros for any stack that was cut."""
+        shapes = dict(self.pairs)
+
+        def whole(path: align.Path, p: Leaf) -> Leaf:
+            shape = shapes.get(keystr(path))
+            return p if shape in (None, p.shape) else jnp.zeros(shape, p.dtype)
+
+        return jax.tree.map_with_path(whole, params) if shapes else params
+
+
 class Part(NamedTuple):
     """What the layer-wise step tells a transformation that sees one layer at a time."""
 
     layer: Array | None = None  # Its index, which gives it rounding noise of its own.
     squares: Array | None = None  # Those of the whole gradient, for its norm.
     grads: Tree = None  # The part of that gradient which `update` was given.
-    masks: list[tuple[bool, ...]] | None = None  # Our optimizers add theirs to this.
+    shapes: Shapes = Shapes()
 
     @classmethod
     def among(cls, extras: Extras) -> "Part":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import zlib
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -119,9 +120,7 @@ class _Lifted:
     ) -> tuple[Tree, Tree]:
         tree, part = self.layout.tree(state), extras.Part.among(extra_args)
         weights = _weights(params, tree)
-        decays = self._decays(params, tree, len(weights))
-        if part.masks is not None:
-            part.masks.append(decays)
+        decays = self._decays(params, tree, len(weights), part)
         verdict, on_the_fly = None, extras.ON_THE_FLY in extra_args
         gate: Gate | None = extra_args.get(extras.GATE)
         if gate and (unclipped := gate.unclipped(updates)) is not None:
@@ -139,6 +138,7 @@ class _Lifted:
             self.seed,
             part.layer,
             verdict,
+            zlib.crc32(bytes(decays)) >> 1 if callable(self.mask) else None,
         )
         ids = tables.as_ids(rows, tree)
         updates, new = step.update(plan, scalars, updates, state, weights, ids)
@@ -146,14 +146,16 @@ class _Lifted:
             gate.vouch(self.layout.trees, state, updates, new)
         return updates, new
 
-    def _decays(self, params: Tree, tree: Tree, size: int) -> tuple[bool, ...]:
+    def _decays(
+        self, params: Tree, tree: Tree, size: int, part: extras.Part
+    ) -> tuple[bool, ...]:
         mask = self.mask
         if self.weight_decay is None:
             return (False,) * size
         checks.params_given("weight_decay", params)
         # An Equinox module full of bools is callable, but is no function.
         if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-            mask = mask(params)
+            mask = mask(part.shapes.restored(params))
         if mask is None:
             return (True,) * size
         return tuple(map(bool, align.spread("mask", mask, tree)))

@@ -47,6 +47,7 @@ class Scalars(NamedTuple):
     seed: ArrayLike
     layer: Array | None  # If each leaf is one layer of a stack, its index.
     verdict: Verdict | None
+    mask_checksum: int | None  # Unused. It shows in a jaxpr what a mask function chose.
 
 
 class _Kind(NamedTuple):
