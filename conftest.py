@@ -26,6 +26,10 @@ hypothesis.settings.load_profile("seeded")
 gc.set_threshold(200_000, 50, 1000)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kinds", type=int, default=1, help="rules and formats per table")
+
+
 def pytest_configure(config):
     """Compiling takes most of the time, so workers and runs share XLA's programs."""
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
@@ -33,10 +37,10 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Of a table over rules or formats, a plain run takes two kinds, and CI the rest.
+def pytest_collection_modifyitems(config, items):
+    """Of a table over rules or formats, a plain run takes one kind, and CI the rest.
 
-    Which two depends on the test's name, so a plain run still meets every kind.
+    Which one depends on the test's name, so a plain run still meets every kind.
     """
     tables = {}
     for item in items:
@@ -47,7 +51,7 @@ def pytest_collection_modifyitems(items):
     for (_, name), table in tables.items():
         kinds = list(table.values())
         first = zlib.crc32(name.encode()) % len(kinds)
-        others = (kinds[first:] + kinds[:first])[2:]
+        others = (kinds[first:] + kinds[:first])[config.getoption("kinds") :]
         for item in itertools.chain(*others):
             item.add_marker("thorough")
 
