@@ -121,10 +121,9 @@ def _read(whole: Closed) -> Program:
         return n
 
     def inline(closed: Closed, inputs: Sequence[int]) -> tuple[int, ...]:
-        jaxpr = closed.jaxpr if hasattr(closed, "jaxpr") else closed
-        names = dict(zip(jaxpr.invars, inputs, strict=True))
-        consts = map(constant, getattr(closed, "consts", ()))
-        names.update(zip(jaxpr.constvars, consts, strict=True))
+        jaxpr, consts = questions.opened(closed)
+        names: dict[Var, int] = dict(zip(jaxpr.invars, inputs, strict=True))
+        names.update(zip(jaxpr.constvars, map(constant, consts), strict=True))
 
         def number(v: Var | Literal) -> int:
             return constant(v.val) if isinstance(v, Literal) else names[v]

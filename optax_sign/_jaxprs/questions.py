@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import export
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import ad, partial_eval
 
 from optax_sign._arrays import kinds
@@ -21,6 +21,12 @@ type Closed = Any  # A jaxpr with its constants. Its class differs between versi
 ELEMENTWISE = "optax_sign_elementwise_"
 # JAX leaves these out where an axis has a size of 1.
 _LAYOUTS = "broadcast_in_dim", "reshape", "squeeze", "transpose"
+
+
+def opened(closed: Closed) -> tuple[Jaxpr, Sequence[Leaf]]:
+    """A jaxpr and its constants. Some operations hold a bare jaxpr, which has none."""
+    jaxpr = closed.jaxpr if hasattr(closed, "jaxpr") else closed
+    return jaxpr, getattr(closed, "consts", ())
 
 
 def named_axes(fn: Callable[[], object], inputs: Tree) -> tuple[Hashable, ...]:
@@ -86,12 +92,11 @@ def mixes_symbolic_axes(closed: Closed) -> str | None:
 
 def fingerprints(closed: Closed, inputs: Sequence[Hashable]) -> list[int]:
     """For each output, a hash of how it comes from `inputs`, whatever their shapes."""
-    jaxpr = closed.jaxpr if hasattr(closed, "jaxpr") else closed
+    jaxpr, consts = opened(closed)
     known: dict[Var, Hashable] = dict(
         zip(jaxpr.invars[::-1], inputs[::-1], strict=False)
     )
-    constants = map(_scalar, getattr(closed, "consts", ()))
-    known.update(zip(jaxpr.constvars, constants, strict=False))
+    known.update(zip(jaxpr.constvars, map(_scalar, consts), strict=False))
 
     def read(v: Var | Literal) -> Hashable:
         return _scalar(v.val) if isinstance(v, Literal) else known.get(v)
