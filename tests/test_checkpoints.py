@@ -21,7 +21,6 @@ from tests.helpers import (
 )
 from tests.record_states import OPTIMIZERS, STATES, WRAPPERS
 
-pytestmark = pytest.mark.usefixtures("unpolished")
 PARAMS = {"w": np.ones((2, 3), "f")}
 
 

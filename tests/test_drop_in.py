@@ -162,12 +162,8 @@ OURS = [
 @pytest.mark.parametrize(
     ("rule", "fmt", "dtype"),
     cases(
-        [("recipe", "", "bfloat16"), *OURS],
-        [
-            ("optax", "", "float32"),
-            ("guarded", "", "float32"),
-            ("in_float32", "", "bfloat16"),
-        ],
+        [("recipe", "", "bfloat16"), ("guarded", "", "float32"), *OURS],
+        [("optax", "", "float32"), ("in_float32", "", "bfloat16")],
     ),
 )
 def test_setup(name, rule, fmt, dtype):

@@ -43,7 +43,7 @@ from tests.layers import (
 )
 from tests.wrappers import jitted, plain
 
-pytestmark = pytest.mark.usefixtures("lenient", "unpolished")
+pytestmark = pytest.mark.usefixtures("lenient")
 
 
 @pytest.mark.parametrize(
